@@ -1,0 +1,1 @@
+"""The user's command line, understood as vLLM understands it. Pure."""

@@ -1,0 +1,81 @@
+"""The vLLM flags that the supervisor reads or rewrites. All others pass through unread."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Takes(Enum):
+    NOTHING = auto()
+    ONE = auto()
+    MANY = auto()
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    takes: Takes = Takes.ONE
+    short: str | None = None
+
+
+_SPELLINGS: dict[str, Flag] = {}
+
+
+def _flag(name: str, takes: Takes = Takes.ONE, short: str | None = None) -> Flag:
+    flag = _SPELLINGS[name] = Flag(name, takes, short)
+    if takes is Takes.NOTHING:
+        _SPELLINGS[f"--no-{name[2:]}"] = flag
+    if short:
+        _SPELLINGS[short] = flag
+    return flag
+
+
+# Where and how it serves.
+HOST = _flag("--host")
+PORT = _flag("--port")
+UDS = _flag("--uds")
+API_KEY = _flag("--api-key", Takes.MANY)
+HF_TOKEN = _flag("--hf-token")
+SERVED_MODEL_NAME = _flag("--served-model-name", Takes.MANY)
+SSL_KEYFILE = _flag("--ssl-keyfile")
+SSL_CERTFILE = _flag("--ssl-certfile")
+SSL_CERT_REQS = _flag("--ssl-cert-reqs")
+HEADLESS = _flag("--headless", Takes.NOTHING)
+GRPC = _flag("--grpc", Takes.NOTHING)
+SHUTDOWN_TIMEOUT = _flag("--shutdown-timeout")
+
+# Whether other launches depend on its settings.
+NNODES = _flag("--nnodes", short="-n")
+DATA_PARALLEL_SIZE = _flag("--data-parallel-size", short="-dp")
+DATA_PARALLEL_SIZE_LOCAL = _flag("--data-parallel-size-local", short="-dpl")
+DATA_PARALLEL_RANK = _flag("--data-parallel-rank", short="-dpn")
+DATA_PARALLEL_BACKEND = _flag("--data-parallel-backend", short="-dpb")
+
+# What the ladder reads and changes.
+COMPILATION_CONFIG = _flag("--compilation-config", short="-cc")
+OPTIMIZATION_LEVEL = _flag("--optimization-level")
+ENFORCE_EAGER = _flag("--enforce-eager", Takes.NOTHING)
+ASYNC_SCHEDULING = _flag("--async-scheduling", Takes.NOTHING)
+CAPTURE_CAP = _flag("--max-cudagraph-capture-size")
+CAPTURE_SIZES = _flag("--cudagraph-capture-sizes", Takes.MANY)
+CUDA_GRAPH_SIZES = _flag("--cuda-graph-sizes", Takes.MANY)
+MAX_NUM_SEQS = _flag("--max-num-seqs")
+MAX_NUM_BATCHED_TOKENS = _flag("--max-num-batched-tokens")
+SPECULATIVE_CONFIG = _flag("--speculative-config", short="-sc")
+SPEC_METHOD = _flag("--spec-method")
+SPEC_MODEL = _flag("--spec-model")
+SPEC_TOKENS = _flag("--spec-tokens")
+SPEC_METRICS = _flag("--per-request-spec-decode-metrics")
+
+
+def find(spelling: str) -> Flag | None:
+    """The flag that a spelling names, in full or by a unique prefix.
+
+    A prefix that also fits a flag unknown here makes vLLM refuse the command, so it cannot
+    mislead us. A real flag that is a prefix of one above could; `make test-real` looks for those.
+    """
+    if spelling in _SPELLINGS:
+        return _SPELLINGS[spelling]
+    if not spelling.startswith("--"):
+        return None
+    fitting = {flag for name, flag in _SPELLINGS.items() if name.startswith(spelling)}
+    return fitting.pop() if len(fitting) == 1 else None

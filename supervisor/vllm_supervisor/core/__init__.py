@@ -1,0 +1,1 @@
+"""Every decision, as pure code: no I/O, no clock, no tasks."""

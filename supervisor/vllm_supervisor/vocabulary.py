@@ -1,0 +1,171 @@
+"""The names and records that every layer shares.
+
+The enum values appear in logs, JSON and metric labels. Add to them; never rename one.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+
+class Name(str, Enum):
+    """An enum that prints as its value, like the StrEnum of Python 3.11."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    GAVE_UP = 1
+    USAGE = 2
+    INCURABLE = 78
+
+
+class UsageError(Exception):
+    """Bad input. The message is one line that names the cause."""
+
+    exit_code = ExitCode.USAGE
+
+
+class EngineConfigError(UsageError):
+    """Bad input to vLLM itself, found before launching it."""
+
+    exit_code = ExitCode.INCURABLE
+
+
+class State(Name):
+    STARTING = "starting"
+    SERVING = "serving"
+    STOPPING = "stopping"
+    BACKOFF = "backoff"
+    FAILED = "failed"
+
+
+class Phase(Name):
+    STARTUP = "startup"
+    SERVING = "serving"
+
+
+class StartupPhase(Name):
+    """How far a start has come, in vLLM's order."""
+
+    LAUNCHING = "launching"
+    CONFIGURING = "configuring"
+    STARTING_ENGINE = "starting_engine"
+    LOADING_WEIGHTS = "loading_weights"
+    COMPILING = "compiling"
+    ALLOCATING_CACHE = "allocating_cache"
+    CAPTURING_GRAPHS = "capturing_graphs"
+    STARTING_SERVER = "starting_server"
+
+
+class Kind(Name):
+    DEVICE_FAULT = "device_fault"
+    ENGINE_HANG = "engine_hang"
+    ENGINE_CRASH = "engine_crash"
+
+
+class Step(Name):
+    SMALLER_GRAPHS = "smaller_graphs"
+    SYNC_SCHEDULING = "sync_scheduling"
+    PIECEWISE_GRAPHS = "piecewise_graphs"
+    NO_SPECULATION = "no_speculation"
+    EAGER = "eager"
+
+
+class Action(Name):
+    RESTART = "restart"
+    DEGRADE = "degrade"
+    STOP = "stop"
+
+
+class Reason(Name):
+    """Why a transition happened."""
+
+    LAUNCHED = "launched"
+    READY = "ready"
+    # The proofs of a fault.
+    EXITED = "exited"
+    REFUSED = "refused"
+    UNHEALTHY = "unhealthy"
+    PROBE_ERRORS = "probe_errors"
+    HUNG = "hung"
+    STARTUP_FAILED = "startup_failed"
+    STARTUP_STALLED = "startup_stalled"
+    STARTUP_TIMEOUT = "startup_timeout"
+    # The decisions about one.
+    DEGRADE = "degrade"
+    RESTART = "restart"
+    RARE_FAULT = "rare_fault"
+    LADDER_EXHAUSTED = "ladder_exhausted"
+    NOT_REWRITABLE = "not_rewritable"
+    OUT_OF_RESTARTS = "out_of_restarts"
+    # What follows.
+    BACKING_OFF = "backing_off"
+    RELAUNCHED = "relaunched"
+    GAVE_UP = "gave_up"
+    SURVIVORS = "survivors"
+    STOP_ASKED = "stop_asked"
+    HURRIED = "hurried"
+    STOPPED = "stopped"
+
+
+class Outcome(Name):
+    """What a probe found."""
+
+    PASSED = "passed"
+    ASLEEP = "asleep"
+    SHALLOW = "shallow"  # The server is up, but takes no request that would exercise the model.
+    UNANSWERED = "unanswered"  # A timeout, a dropped connection or "too busy": proof of nothing.
+    ERROR = "error"  # A 500 from a probe that used to pass.
+    REFUSED = "refused"
+    UNHEALTHY = "unhealthy"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def dialable(self) -> "Address":
+        """The address at which a server bound to this one is reached from the same machine."""
+        loopback = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+        return Address(loopback.get(self.host, self.host), self.port)
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """The proof that a launch failed. It comes from a process or a probe, never from log text."""
+
+    reason: Reason
+    detail: str
+    unnoticed_for: float = 0.0
+    """Seconds for which the engine had been down when the proof came."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: Kind
+    phase: Phase
+    root_cause: str
+    line: int | None
+    explanation: str
+    advice: tuple[str, ...]
+    action: Action = Action.RESTART
+
+
+@dataclass(frozen=True)
+class Transition:
+    """One decision of the lifecycle. The log, the status and the metrics are all fed from it."""
+
+    at: float
+    attempt: int
+    state: State
+    reason: Reason
+    detail: str
+    steps: tuple[Step, ...]
+    symptom: Symptom | None = None
+    diagnosis: Diagnosis | None = None
