@@ -1,0 +1,48 @@
+# Needs Python 3.10 or later and make. Each target sets up what it uses.
+PYTHON ?= python3
+VENV ?= .venv
+CPU_VENV ?= .venv-vllm
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+CPU_INSTALLED := $(CPU_VENV)/.installed
+WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
+SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024
+
+.PHONY: run test test-real lint bench-idle
+
+ifneq ($(shell command -v vllm),)
+run: $(INSTALLED)
+	$(SERVE) $(ARGS)
+else
+# -O0 skips a compilation that takes minutes on a CPU.
+run: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(SERVE) -O0 $(ARGS)
+endif
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 3 $(ARGS)
+
+test-real: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-idle: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(BIN)/python scripts/bench_idle.py $(ARGS)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(CPU_INSTALLED): scripts/install_cpu_vllm.py
+	$(PYTHON) scripts/install_cpu_vllm.py $(CPU_VENV)
+	touch $@

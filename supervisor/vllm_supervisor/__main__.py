@@ -1,0 +1,3 @@
+from vllm_supervisor.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,45 @@
+"""Takes our flags out of a command line, and describes them.
+
+argparse cannot do this: it would claim vLLM's --config and -cc as abbreviations of ours.
+"""
+
+import textwrap
+from collections.abc import Sequence
+
+from vllm_supervisor.settings import ENV_PREFIX, FLAG_PREFIX, NAMES, Settings, field_named
+from vllm_supervisor.vocabulary import UsageError
+
+
+def split_ours(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Our flags by name, without the prefix, and all other words in their order."""
+    ours: dict[str, str] = {}
+    rest: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-")
+        if not flag.startswith(FLAG_PREFIX):
+            rest.append(word)
+            continue
+        name = flag.removeprefix(FLAG_PREFIX)
+        field_named(name, FLAG_PREFIX, "flag")
+        if not equals:
+            value = next(remaining, "--")
+            if value.startswith("--"):
+                raise UsageError(f"{flag} needs a value")
+        ours[name] = value
+    return ours, rest
+
+
+def describe_settings() -> str:
+    lines = [
+        f"Supervisor settings. Each is also a variable, such as {ENV_PREFIX}HANG_TIMEOUT, and a",
+        "YAML key, such as hang-timeout. Durations take 90, 90s, 5m or 2h.",
+        "",
+    ]
+    for name, field in NAMES.items():
+        info = Settings.model_fields[field]
+        default = "" if info.default is None else f" (default: {info.default})"
+        lines.append(f"  {FLAG_PREFIX}{name} VALUE{default}")
+        lines.append(textwrap.indent(textwrap.fill(info.description or "", 90), " " * 6))
+    return "\n".join(lines)

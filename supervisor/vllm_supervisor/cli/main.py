@@ -1,0 +1,75 @@
+"""The entry point. Heavy imports wait until a command needs them."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from vllm_supervisor import __version__
+from vllm_supervisor.text import did_you_mean, printable, redact
+from vllm_supervisor.vocabulary import ExitCode, UsageError
+
+_USAGE = """\
+usage: vllm-supervisor COMMAND ...
+
+  serve [MODEL] [vLLM's arguments]   run `vllm serve`, and keep it serving
+  run -- COMMAND...                  the same for any command that starts a server
+  status [--port PORT] [--json]      ask a running supervisor how it is doing
+
+`vllm-supervisor COMMAND --help` says more, and `--version` gives the version."""
+_COMMANDS = ("serve", "run", "status")
+# vLLM's environment has these. httpx and structlog would load them for features that we do not use.
+_UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _open_standard_streams()
+    for name in _UNWANTED_MODULES:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        print(f"vllm-supervisor: {printable(redact(str(error)))}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As in `--help | head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return ExitCode.OK
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        print(_USAGE, file=sys.stderr)
+        return ExitCode.USAGE
+    if words[0] in {"-h", "--help", "help", "--version"}:
+        print(f"vllm-supervisor {__version__}" if words[0] == "--version" else _USAGE)
+        return ExitCode.OK
+
+    if "status" not in words[:1]:
+        # Until the daemon takes over there is nothing to stop, but PID 1 would ignore the signal.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: os._exit(ExitCode.OK))
+
+    from vllm_supervisor.cli.flags import split_ours
+
+    ours, rest = split_ours(words)
+    command = rest.pop(0) if rest else ""
+    if command == "status":
+        from vllm_supervisor.cli.status import status
+
+        return status(ours, rest)
+    if command in _COMMANDS:
+        from vllm_supervisor.cli.serve import run, serve
+
+        return (serve if command == "serve" else run)(ours, rest)
+    raise UsageError(f"unknown command {command[:80]!r}{did_you_mean(command, _COMMANDS)}")
+
+
+def _open_standard_streams() -> None:
+    """With one of them closed, the next file we open would take its number, and get the log."""
+    with suppress(OSError):
+        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(descriptor, True)
+        os.close(descriptor)

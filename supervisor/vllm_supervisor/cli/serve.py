@@ -1,0 +1,68 @@
+"""The `serve` and `run` commands."""
+
+import asyncio
+import os
+
+from vllm_supervisor import settings
+from vllm_supervisor.cli.flags import describe_settings
+from vllm_supervisor.daemon.job import Job, prepare
+from vllm_supervisor.daemon.loop import Daemon
+from vllm_supervisor.host.installation import find_vllm, require_program
+from vllm_supervisor.host.output import Console
+from vllm_supervisor.report.log import configure, log
+from vllm_supervisor.vocabulary import ExitCode, UsageError
+
+_FLUSH_TIMEOUT = 1.0
+
+
+def serve(ours: dict[str, str], words: list[str]) -> int:
+    if any(word in {"-h", "--help"} or word.startswith("--help=") for word in words):
+        return _serve_help(words)
+    loaded = settings.load(ours)
+    return _supervise(prepare(loaded, [find_vllm(), "serve", *words], os.environ))
+
+
+def run(ours: dict[str, str], words: list[str]) -> int:
+    if words[:1] in (["-h"], ["--help"]):
+        print(
+            f"usage: vllm-supervisor run [--supervisor-...] -- COMMAND...\n\n{describe_settings()}"
+        )
+        return ExitCode.OK
+    command = words[1:] if words[:1] == ["--"] else words
+    if not command or command[0].startswith("-"):
+        raise UsageError(
+            "run needs a command: vllm-supervisor run [--supervisor-...] -- COMMAND..."
+        )
+    loaded = settings.load(ours)
+    require_program(command[0])
+    return _supervise(prepare(loaded, command, os.environ))
+
+
+def _serve_help(words: list[str]) -> int:
+    usage = "usage: vllm-supervisor serve [MODEL] [vLLM's arguments] [--supervisor-...]"
+    print(f"{usage}\n\n{describe_settings()}\n\nEverything else goes to vLLM:\n", flush=True)
+    try:
+        vllm = find_vllm()
+        os.execv(vllm, [vllm, "serve", *words])
+    except (UsageError, OSError) as error:
+        print(f"  Its help is not available: {error}")
+        return ExitCode.OK
+
+
+def _supervise(job: Job) -> int:
+    console = Console()
+    log_format = job.settings.log_format
+    as_json = log_format == "json" or (log_format == "auto" and not os.isatty(2))
+    configure(console.stderr.write_event, as_json, job.secrets)
+
+    async def run_daemon() -> ExitCode:
+        return await Daemon(job, console).run()
+
+    try:
+        code = asyncio.new_event_loop().run_until_complete(run_daemon())
+    except Exception:
+        log.error("internal_error", detail="the supervisor failed", exc_info=True)
+        code = ExitCode.GAVE_UP  # The keeper sees us go, and ends the engine.
+    console.flush(_FLUSH_TIMEOUT)
+    # An orderly exit would restore the default for SIGTERM, and wait for any stuck thread.
+    os._exit(code)

@@ -1,0 +1,115 @@
+"""HTTP to a server on this machine. Failures come back as values, sorted by what they prove."""
+
+import errno
+import json
+import ssl
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from vllm_supervisor.command.target import Target
+from vllm_supervisor.waiting import within
+
+LARGEST_BODY = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int = 0
+    """0 when there was no reply."""
+    body: bytes = b""
+    problem: str = ""
+    refused: bool = False
+    """Nothing listens. Our own trouble, such as a lack of descriptors, never sets this."""
+    turned_away: bool = False
+    """Something listens, and hung up without a reply, as on a failed TLS handshake."""
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self) -> dict[str, Any]:
+        try:
+            value = json.loads(self.body)
+        except (ValueError, RecursionError):
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    def __str__(self) -> str:
+        return f"status {self.status}" if self.status else self.problem
+
+
+class Client:
+    def __init__(self, target: Target) -> None:
+        headers = {"User-Agent": "vllm-supervisor"}
+        if target.api_key:
+            headers["Authorization"] = f"Bearer {target.api_key.strip()}"
+        # A new connection each time tests that the server still accepts one.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self._http = httpx.AsyncClient(
+            base_url=target.url,
+            headers={name.encode(): value.encode() for name, value in headers.items()},
+            transport=httpx.AsyncHTTPTransport(uds=target.uds, verify=_tls(target), limits=limits),
+            timeout=None,
+            trust_env=False,  # A proxy variable must not send probes, or the key, elsewhere.
+        )
+
+    async def request(
+        self, path: str, timeout: float, body: Mapping[str, object] | None = None
+    ) -> Reply:
+        """GET, or POST when there is a body."""
+        try:
+            reply = await within(timeout, self._exchange(path, body))
+            return reply or Reply(problem="no answer in time")
+        except (httpx.HTTPError, OSError) as error:
+            codes = {cause.errno for cause in _causes(error) if isinstance(cause, OSError)}
+            if codes & {errno.ECONNREFUSED, errno.ENOENT}:
+                return Reply(problem="connection refused", refused=True)
+            hung_up = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError) or any(
+                isinstance(cause, ssl.SSLError | ConnectionResetError) for cause in _causes(error)
+            )
+            # Only the type: the message of a header error would quote the API key.
+            return Reply(problem=f"connection failed ({type(error).__name__})", turned_away=hung_up)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _exchange(self, path: str, body: Mapping[str, object] | None) -> Reply:
+        async with self._http.stream("GET" if body is None else "POST", path, json=body) as reply:
+            content = bytearray()
+            async for chunk in reply.aiter_bytes():
+                content += chunk
+                if len(content) > LARGEST_BODY:
+                    break
+            return Reply(reply.status_code, bytes(content))
+
+
+def client_cert_problem(target: Target) -> str | None:
+    try:
+        if target.client_cert:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(
+                *target.client_cert, password=""
+            )
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def _tls(target: Target) -> ssl.SSLContext:
+    # The peer is our own child, dialled by an address that its certificate does not name.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    if target.client_cert and client_cert_problem(target) is None:
+        context.load_cert_chain(*target.client_cert, password="")
+    return context
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        for member in getattr(error, "exceptions", ()):  # One for each address of a host name.
+            yield from _causes(member)
+        error = error.__cause__ or error.__context__

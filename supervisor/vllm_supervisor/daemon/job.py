@@ -1,0 +1,90 @@
+"""What the daemon was asked to supervise. It stays the same for the daemon's whole life."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from vllm_supervisor.client import client_cert_problem
+from vllm_supervisor.command import flags
+from vllm_supervisor.command.recognise import Command, recognise
+from vllm_supervisor.command.target import Protocol, Target, secrets_of, target_of
+from vllm_supervisor.host.engine_config import with_config
+from vllm_supervisor.host.installation import installed_version
+from vllm_supervisor.settings import ENV_PREFIX, Settings, stray_variables
+from vllm_supervisor.vocabulary import Address, UsageError
+
+
+@dataclass(frozen=True, repr=False)
+class Job:
+    settings: Settings
+    command: Command
+    target: Target
+    environ: Mapping[str, str]
+    """The engine's."""
+    secrets: frozenset[str]
+    vllm_version: str | None
+    warnings: tuple[str, ...]
+
+    @property
+    def is_vllm(self) -> bool:
+        return self.command.arguments is not None
+
+    @property
+    def admin_address(self) -> Address:
+        return self.settings.admin_address(self.target.admin_address)
+
+    @property
+    def stop_grace(self) -> float:
+        return self.settings.stop_timeout + (self.command.hints.number(flags.SHUTDOWN_TIMEOUT) or 0)
+
+
+def prepare(settings: Settings, argv: list[str], environ: Mapping[str, str]) -> Job:
+    command = with_config(recognise(argv))
+    version = installed_version(command) if command.arguments else None
+    target = _target(settings, command, environ)
+    job = Job(
+        settings=settings,
+        command=command.at_version(version),
+        target=target,
+        environ=_engine_environ(environ),
+        secrets=secrets_of(command, environ),
+        vllm_version=version,
+        warnings=(*stray_variables(environ), *_caveats(command, target)),
+    )
+    if job.admin_address.port == target.address.port and not target.uds:
+        raise UsageError(f"listen is {job.admin_address}, but the engine needs that port")
+    return job
+
+
+def _target(settings: Settings, command: Command, environ: Mapping[str, str]) -> Target:
+    target = target_of(command, environ)
+    if settings.engine_url:
+        target = target.at_url(settings.engine_url)
+    if target.problem:
+        raise UsageError(f"cannot probe the engine: {target.problem}")
+    if settings.probe_client_cert:
+        target = replace(target, client_cert=(settings.probe_client_cert, None))
+        if problem := client_cert_problem(target):
+            raise UsageError(
+                f"probe-client-cert: cannot use {settings.probe_client_cert}: {problem}"
+            )
+    return target
+
+
+def _engine_environ(environ: Mapping[str, str]) -> dict[str, str]:
+    # vLLM warns about VLLM_ variables that it does not know, or refuses to start.
+    theirs = {name: value for name, value in environ.items() if not name.startswith(ENV_PREFIX)}
+    # Into our pipe, Python would hold its output back, and lose it in a crash.
+    return {"PYTHONUNBUFFERED": "1", **theirs}
+
+
+def _caveats(command: Command, target: Target) -> list[str]:
+    caveats = []
+    if why := command.why_not_rewritable:
+        caveats.append(f"{why}, so it will be restarted but not rewritten")
+    if target.protocol is not Protocol.HTTP:
+        caveats.append("with no HTTP to probe, a crash will be noticed but a hang will not")
+    elif command.arguments is None:
+        caveats.append(f"probing {target}; if it serves elsewhere, set engine-url")
+    if command.arguments and any(word.startswith("--config=") for word in command.arguments.words):
+        caveats.append("vLLM ignores --config=FILE; write --config FILE, with a space")
+    return caveats

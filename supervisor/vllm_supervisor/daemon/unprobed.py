@@ -1,0 +1,38 @@
+"""Watches an engine that has no HTTP to probe: --headless and --grpc."""
+
+import asyncio
+from functools import partial
+
+from vllm_supervisor.daemon.pulse import Pulse
+from vllm_supervisor.host import vitals
+from vllm_supervisor.vocabulary import Reason, Symptom
+from vllm_supervisor.waiting import in_thread, within
+
+_LOOK_EVERY = 5.0
+_LOOK_EVERY_WHEN_ALARMED = 0.25
+_ALARM_LASTS = 600.0
+
+
+async def until_fault(pulse: Pulse, keeper: int) -> Symptom:
+    """Wait for a fatal line together with the death of an engine core or a worker.
+
+    Neither is enough alone: a client can forge the line, and scaling down ends engine cores.
+    """
+    clock = asyncio.get_running_loop().time
+    known: dict[int, str] = {}
+    calm_at = clock()
+    pulse.worked_since(0)
+    while True:
+        pulse.alarm.clear()
+        alive = await in_thread(partial(vitals.engine_processes, keeper))
+        if not pulse.log.alarmed or clock() > calm_at + _ALARM_LASTS:
+            if pulse.log.alarmed:
+                pulse.worked_since(pulse.log.position)
+            known, calm_at = alive, clock()
+            await within(_LOOK_EVERY, pulse.alarm.wait())
+            continue
+        if gone := known.keys() - alive.keys():
+            pid = min(gone)
+            return Symptom(Reason.EXITED, f"{known[pid]} (pid {pid}) ended after a fatal line")
+        known |= alive
+        await asyncio.sleep(_LOOK_EVERY_WHEN_ALARMED)

@@ -1,0 +1,172 @@
+"""Watches one HTTP engine until there is proof of a fault.
+
+Each loop below gathers one kind of evidence at its own pace, so a request or a read of /proc that
+never returns holds up nothing else. The core judges the evidence; log text only hastens a probe.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+from vllm_supervisor.core.hang import Silence
+from vllm_supervisor.core.proof import SIGNS_OF_LIFE, ProbeJudge
+from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.daemon.pulse import Pulse, Ticker
+from vllm_supervisor.host import vitals
+from vllm_supervisor.host.probes import Prober
+from vllm_supervisor.report.log import log
+from vllm_supervisor.vocabulary import Outcome, Symptom
+from vllm_supervisor.waiting import first_of, in_thread, within
+
+_EAGER_POLL = 0.1
+_POLLS_PER_ALARM = 30
+_MOST_PROBES = 3
+
+
+class Watch:
+    def __init__(
+        self, job: Job, pulse: Pulse, prober: Prober, on_probe: Callable[[Outcome, float], None]
+    ) -> None:
+        self._job = job
+        self._pulse = pulse
+        self._prober = prober
+        self._on_probe = on_probe
+        self._judge = ProbeJudge(job.is_vllm)
+        self._hang_timeout = job.settings.hang_timeout
+        self._look_every = min(1.0, self._hang_timeout / 8)
+        self._silence: Silence | None = None
+        self._probe_now = asyncio.Event()
+        self._told_problem = ""
+
+    async def until_fault(self, keeper: int) -> Symptom:
+        return await first_of(
+            self._probe(),
+            self._answer_alarms(),
+            self._time_silence(),
+            self._follow_metrics(),
+            self._ask_the_engine(),
+            self._ask_the_system(keeper),
+        )
+
+    async def _probe(self) -> Symptom:
+        """Keep a probe going. A slow one gets company, in case an idle engine has lost it."""
+        loop = asyncio.get_running_loop()
+        probes: set[asyncio.Task[Outcome]] = set()
+        try:
+            while True:
+                self._probe_now.clear()
+                if self._silence is None:
+                    self._silence = Silence(self._hang_timeout, self._job.settings.max_hang_timeout)
+                if len(probes) < _MOST_PROBES:
+                    probes.add(loop.create_task(self._probe_once()))
+                done, probes = await asyncio.wait(
+                    probes, timeout=self._hang_timeout / 2, return_when=asyncio.FIRST_COMPLETED
+                )
+                outcomes = [task.result() for task in done]
+                for outcome in outcomes:
+                    if symptom := self._weigh(outcome):
+                        return symptom
+                if outcomes:
+                    await self._pause_after(outcomes[-1])
+        finally:
+            for task in probes:
+                task.cancel()
+
+    async def _probe_once(self) -> Outcome:
+        clock = asyncio.get_running_loop().time
+        began, bookmark = clock(), self._pulse.log.position
+        outcome = await self._prober.probe()
+        if self._pulse.serving or outcome is not Outcome.REFUSED:
+            self._on_probe(outcome, clock() - began)
+            self._tell_problem(outcome)
+        if outcome in SIGNS_OF_LIFE:
+            self._silence = None
+            self._pulse.worked_since(bookmark)
+        return outcome
+
+    async def _pause_after(self, outcome: Outcome) -> None:
+        interval = self._job.settings.probe_interval
+        if outcome is Outcome.REFUSED:
+            interval = min(interval, 0.25)  # Starting, and every moment of delay is downtime.
+        elif outcome not in SIGNS_OF_LIFE and self._pulse.serving:
+            interval = min(interval, self._look_every)
+        await asyncio.sleep(min(interval, _EAGER_POLL))  # However many alarms a client sets off.
+        await within(interval - _EAGER_POLL, self._probe_now.wait())
+
+    async def _answer_alarms(self) -> Symptom:
+        """After a fatal line, /health takes a moment to turn 503. Stop once a probe passes."""
+        while True:
+            await self._pulse.alarm.wait()
+            self._pulse.alarm.clear()
+            self._probe_now.set()
+            for _ in range(_POLLS_PER_ALARM):
+                if symptom := self._weigh(await within(1, self._prober.check_health())):
+                    return symptom
+                await asyncio.sleep(_EAGER_POLL)
+                if not self._pulse.log.alarmed:
+                    break
+
+    async def _time_silence(self) -> Symptom:
+        ticker = Ticker(self._look_every / 2)
+        while True:
+            elapsed = await ticker.tick()
+            if self._pulse.serving and self._silence:  # A start has its own clock.
+                self._silence.advance(elapsed)
+                if symptom := self._silence.verdict():
+                    return symptom
+
+    async def _follow_metrics(self) -> NoReturn:
+        """Scrape only while a probe is overdue, which keeps an idle supervisor idle."""
+        overdue: Silence | None = None
+        bookmark = 0
+        while True:
+            await asyncio.sleep(self._look_every)
+            silence, overdue = (overdue if overdue is self._silence else None), self._silence
+            if silence is None:
+                continue
+            position = self._pulse.log.position
+            if sample := await self._prober.sample():
+                if silence.see_metrics(sample) and (sample.has_stats or self._pulse.serving):
+                    # One data-parallel engine's progress does not clear another's fatal line.
+                    is_alone = sample.has_stats and len(sample.engines) == 1
+                    self._pulse.worked_since(bookmark if is_alone else 0)
+                bookmark = position
+
+    async def _ask_the_engine(self) -> NoReturn:
+        while True:
+            silence = await self._worrying_silence()
+            if await self._prober.loop_turns():
+                silence.excuse()
+
+    async def _ask_the_system(self, keeper: int) -> NoReturn:
+        while True:
+            silence = await self._worrying_silence()
+            if (await in_thread(partial(vitals.usage, keeper))).compiler_running:
+                silence.excuse()
+            if not silence.has_stats:
+                look = partial(vitals.has_other_clients, keeper, self._job.target)
+                silence.clients_waiting = await in_thread(look)
+            stamp = await in_thread(partial(vitals.compile_cache_stamp, self._job.environ))
+            silence.see_compile_caches(stamp)
+
+    async def _worrying_silence(self) -> Silence:
+        while True:
+            await asyncio.sleep(self._hang_timeout / 12)
+            if self._silence and self._silence.without_progress >= self._hang_timeout / 6:
+                return self._silence
+
+    def _weigh(self, outcome: Outcome | None) -> Symptom | None:
+        if outcome is None:
+            return None
+        pulse = self._pulse
+        return self._judge.judge(
+            outcome, serving=pulse.serving, start_failed=pulse.log.start_failed
+        )
+
+    def _tell_problem(self, outcome: Outcome) -> None:
+        problem = self._prober.problem
+        if problem and problem != self._told_problem and self._prober.route is None:
+            self._told_problem = problem
+            risk = ", so a hang would go unnoticed" if outcome is Outcome.SHALLOW else ""
+            log.warning("probe_problem", detail=f"probing {self._job.target}: {problem}{risk}")

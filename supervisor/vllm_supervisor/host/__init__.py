@@ -1,0 +1,1 @@
+"""Everything that touches the machine: processes, pipes, files and the engine's routes."""

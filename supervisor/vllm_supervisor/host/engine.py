@@ -1,0 +1,148 @@
+"""One launch of the engine, from the daemon's side of the keeper."""
+
+import asyncio
+import json
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from vllm_supervisor.host import tree
+from vllm_supervisor.host.children import Child, Children
+from vllm_supervisor.host.leftovers import Leftovers
+from vllm_supervisor.waiting import in_thread, within
+
+# -S, with our path handed over: the .pth files of a vLLM environment import more than we use.
+_RUN_KEEPER = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from vllm_supervisor.host.keeper import main; main(int(sys.argv[1]))"
+)
+_KEEPER_PATIENCE = 1.0
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.pid: int | None = None
+        self.ending = ""
+        """How the launched process ended, once `exited` is set."""
+        self.exited = asyncio.Event()
+        self._keeper: Child | None = None
+        self._socket: socket.socket | None = None
+        self._inbox = b""
+        self._leftovers: Leftovers | None = None
+
+    @property
+    def keeper_pid(self) -> int:
+        assert self._keeper is not None
+        return self._keeper.process.pid
+
+    def start(
+        self,
+        children: Children,
+        argv: Sequence[str],
+        environ: Mapping[str, str],
+        outputs: tuple[int, int],
+        uds: str | None,
+    ) -> None:
+        self._leftovers = Leftovers(uds)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._keeper = children.spawn(
+                [sys.executable, "-S", "-c", _RUN_KEEPER, str(theirs.fileno()), *sys.path],
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                stdout=outputs[0],
+                stderr=outputs[1],
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C and group kills must reach the daemon alone.
+            )
+        self._send(argv=argv, uds=uds)
+        self._socket.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._socket, self._receive)
+
+    def note_leftovers(self) -> None:
+        self._send(order="survey")
+
+    async def stop_gently(self, grace: float, whole_group: bool) -> None:
+        """vLLM wants SIGTERM at the top only, but a shell script would not pass it on."""
+        if self._keeper is not None:
+            self._send(order="terminate", group=whole_group)
+            await within(grace, (self._keeper.exited if whole_group else self.exited).wait())
+
+    async def clear(self, patience: float) -> tuple[str, ...]:
+        """Kill everything, and return what is still alive when our patience ends."""
+        self._hang_up()
+        keeper = self._keeper
+        if keeper is None:
+            return ()
+        keeper.send_signal(signal.SIGCONT)
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + patience
+        survivors: tuple[str, ...] | None = None
+        while clock() < deadline:
+            await within(_KEEPER_PATIENCE, keeper.exited.wait())
+            if keeper.process.returncode == 0:
+                return ()
+            # The keeper is dead, or stuck on a process that is stuck in a driver.
+            survivors = await within(deadline - clock(), in_thread(self._sweep)) or ()
+            if keeper.exited.is_set():
+                if not survivors:
+                    break
+                await asyncio.sleep(0.05)
+        return survivors or (() if keeper.exited.is_set() else ("unknown",))
+
+    def _sweep(self) -> tuple[str, ...]:
+        assert self._leftovers is not None
+        assert self._keeper is not None
+        alive = tree.members(self.keeper_pid)
+        names = tuple(map(tree.describe, alive))
+        if self._keeper.exited.is_set():
+            self._leftovers.claim(alive)
+            if not alive:
+                self._leftovers.remove()
+        tree.kill(alive)
+        return names
+
+    def _send(self, **message: object) -> None:
+        if self._socket is not None:
+            with suppress(OSError):
+                self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _receive(self) -> None:
+        assert self._socket is not None
+        try:
+            data = self._socket.recv(4096)
+        except OSError:
+            data = b""
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        for line in lines:
+            self._hear(json.loads(line))
+        if not data:
+            self._end("the keeper process above the engine was killed")
+            self._hang_up()
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        if "pid" in message:
+            self.pid = message["pid"]
+        else:
+            self._end(message.get("error") or _describe_exit(message["exit"]))
+
+    def _end(self, how: str) -> None:
+        if not self.exited.is_set():
+            self.ending, self.pid = how, None
+            self.exited.set()
+
+    def _hang_up(self) -> None:
+        if self._socket is not None:
+            asyncio.get_running_loop().remove_reader(self._socket)
+            self._socket.close()
+            self._socket = self.pid = None
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the engine exited with status {code}"
+    return f"the engine was ended by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,42 @@
+"""Finds vLLM and its version on disk, without importing it."""
+
+import re
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_supervisor.command.recognise import Command, basename, is_python
+from vllm_supervisor.vocabulary import UsageError
+
+
+def find_vllm() -> str:
+    found = shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
+    if found is None:
+        raise UsageError(
+            "found no `vllm` on PATH or beside this program; install vLLM, "
+            "or name it with `vllm-supervisor run -- /path/to/vllm serve ...`"
+        )
+    return found
+
+
+def require_program(program: str) -> None:
+    if shutil.which(program) is None:
+        problem = "it is not executable" if Path(program).is_file() else "no such program"
+        raise UsageError(f"cannot run {program}: {problem}")
+
+
+def installed_version(command: Command) -> str | None:
+    """A first guess, from the environment that holds the program. The engine's log corrects it."""
+    for word in reversed(command.program):
+        found = (basename(word) == "vllm" or is_python(word)) and shutil.which(word)
+        if not found:
+            continue
+        with suppress(OSError):
+            for prefix in (
+                Path(found).absolute().parent.parent,
+                Path(found).resolve().parent.parent,
+            ):
+                for record in prefix.glob("lib*/python*/*-packages/vllm-*.dist-info"):
+                    return re.sub(r"^vllm-|\.dist-info$", "", record.name)
+    return None

@@ -1,0 +1,173 @@
+"""Asks the engine whether it works, by the cheapest request that it accepts."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vllm_supervisor.client import Client, Reply
+from vllm_supervisor.command.target import Target
+from vllm_supervisor.core.progress import Sample, parse_metrics
+from vllm_supervisor.vocabulary import Outcome
+
+_RETRY_REJECTED_AFTER = 60.0
+_TOO_BUSY = {408, 429, 502, 503, 504}
+
+
+class Route(NamedTuple):
+    path: str
+    body: Mapping[str, object] | None
+
+
+_HEALTH_GENERATE = Route("/health_generate", None)
+_ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
+_ROUTES = (
+    Route("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **_ONE_TOKEN}),
+    Route("/v1/completions", {"prompt": "Hi", **_ONE_TOKEN}),
+    Route("/v1/embeddings", {"input": "Hi"}),
+    Route("/classify", {"input": "Hi"}),
+    Route("/pooling", {"input": "Hi"}),
+    Route("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
+    _HEALTH_GENERATE,
+)
+
+
+class Prober:
+    """Probes one launch, and remembers what that launch accepts."""
+
+    def __init__(self, client: Client, target: Target, timeout: float) -> None:
+        self.route: Route | None = None
+        """The request that has passed before."""
+        self.problem = ""
+        """Why there is no such request."""
+        self._client = client
+        self._target = target
+        self._timeout = timeout
+        self._model = target.served_name
+        self._missing: set[str] = set()
+        self._rejected_until = 0.0
+
+    async def probe(self) -> Outcome:
+        # A request to a sleeping engine waits for ever, or in vLLM 0.11 crashes it.
+        for question in ("is_sleeping", "is_paused"):
+            reply = await self._get_optional(f"/{question}")
+            if reply and reply.json().get(question) is True:
+                return Outcome.ASLEEP
+            if reply and not reply.status and not reply.turned_away:
+                self.problem = reply.problem
+                return await self._unless_dead(Outcome.UNANSWERED, reply)
+        if (route := self.route) is not None:
+            reply = await self._send(route)
+            if not _is_rejection(reply):
+                return await self._read(reply)
+            self.route = None
+        if asyncio.get_running_loop().time() < self._rejected_until:
+            return await self._shallow()
+        return await self._discover()
+
+    async def check_health(self) -> Outcome | None:
+        """REFUSED or UNHEALTHY. A 200 is None, since a hung engine answers 200 too."""
+        return _death(await self._client.request("/health", self._timeout))
+
+    async def loop_turns(self) -> bool:
+        """Whether /health_generate exists and passes. It does not wait in the request queue."""
+        reply = await self._get_optional(_HEALTH_GENERATE.path)
+        return reply is not None and reply.ok
+
+    async def sample(self) -> Sample | None:
+        reply = await self._get_optional("/metrics")
+        return parse_metrics(reply.body.decode(errors="replace")) if reply and reply.ok else None
+
+    async def _discover(self) -> Outcome:
+        models = await self._client.request("/v1/models", self._timeout)
+        self._model = _first_model(models) or self._model
+        if not models.status:
+            self.problem = models.problem
+            if models.turned_away and self._target.tls:
+                self.problem = "the TLS handshake failed; see probe-client-cert"
+                return Outcome.SHALLOW
+            return await self._unless_dead(Outcome.UNANSWERED, models)
+
+        failures: list[tuple[Route, Reply]] = []
+        for route in _ROUTES:
+            reply = await self._send(route)
+            if not (_is_rejection(reply) or _is_error(reply)):
+                outcome = await self._read(reply)
+                if outcome is Outcome.PASSED:
+                    self.route, self.problem = route, ""
+                return outcome
+            if _is_error(reply) and (death := await self.check_health()):
+                return death
+            failures.append((route, reply))
+
+        route, reply = next((f for f in failures if f[1].status != 404), failures[0])
+        self.problem = f"no probe is accepted; {route.path} gave {reply}"
+        if any(_is_error(reply) for _, reply in failures):
+            return Outcome.UNANSWERED
+        self._rejected_until = asyncio.get_running_loop().time() + _RETRY_REJECTED_AFTER
+        return await self._shallow()
+
+    async def _shallow(self) -> Outcome:
+        reply = await self._client.request("/health", self._timeout)
+        return _death(reply) or (Outcome.SHALLOW if reply.status else Outcome.UNANSWERED)
+
+    async def _read(self, reply: Reply) -> Outcome:
+        content = reply.json()
+        if content.get("reason") == "sleeping":
+            return Outcome.ASLEEP
+        if reply.ok and not _was_aborted(content):
+            return Outcome.PASSED
+        outcome = Outcome.ERROR if _is_error(reply) else Outcome.UNANSWERED
+        return await self._unless_dead(outcome, reply)
+
+    async def _unless_dead(self, outcome: Outcome, reply: Reply) -> Outcome:
+        return Outcome.REFUSED if reply.refused else await self.check_health() or outcome
+
+    async def _send(self, route: Route) -> Reply:
+        body = route.body
+        if body is not None and self._model:
+            body = {"model": self._model, **body}
+        reply = await self._client.request(route.path, self._timeout, body)
+        # vLLM 0.11 sends "the model does not support this API" with status 200.
+        error = reply.json().get("error")
+        if reply.ok and error:
+            code = error.get("code") if isinstance(error, dict) else None
+            return Reply(code if isinstance(code, int) and code >= 400 else 400)
+        return reply
+
+    async def _get_optional(self, path: str) -> Reply | None:
+        if path in self._missing:
+            return None
+        reply = await self._client.request(path, self._timeout)
+        if _is_rejection(reply):
+            self._missing.add(path)
+            return None
+        return reply
+
+
+def _death(health: Reply) -> Outcome | None:
+    if health.refused:
+        return Outcome.REFUSED
+    return Outcome.UNHEALTHY if health.status == 503 else None
+
+
+def _is_rejection(reply: Reply) -> bool:
+    """The request was wrong, which says nothing against the engine."""
+    return (300 <= reply.status < 500 or reply.status == 501) and reply.status not in _TOO_BUSY
+
+
+def _is_error(reply: Reply) -> bool:
+    return reply.status >= 500 and reply.status not in _TOO_BUSY and not _is_rejection(reply)
+
+
+def _first_model(reply: Reply) -> str | None:
+    match reply.json():
+        case {"data": [{"id": str(name)}, *_]}:
+            return name
+    return None
+
+
+def _was_aborted(content: Mapping[str, object]) -> bool:
+    match content:
+        case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
+            return True
+    return False

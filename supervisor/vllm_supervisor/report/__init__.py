@@ -1,0 +1,1 @@
+"""Tells the world what happened. Nothing here can steer the lifecycle."""

@@ -1,0 +1,75 @@
+"""The supervisor's own events: readable on a terminal, one JSON object per line elsewhere."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import asdict
+
+import structlog
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+from vllm_supervisor.text import printable, redact
+from vllm_supervisor.vocabulary import Reason, State, Transition
+
+log: FilteringBoundLogger = structlog.get_logger()
+
+_ROUTINE = {Reason.LAUNCHED, Reason.READY, Reason.RELAUNCHED, Reason.STOP_ASKED, Reason.STOPPED}
+
+
+def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[str]) -> None:
+    def hide_secrets(_: object, __: str, event: EventDict) -> EventDict:
+        return {k: redact(v, secrets) if isinstance(v, str) else v for k, v in event.items()}
+
+    render: Processor = structlog.processors.JSONRenderer() if as_json else _render_for_people
+    structlog.configure(
+        processors=[
+            structlog.processors.TimeStamper("iso" if as_json else "%H:%M:%S", utc=as_json),
+            structlog.processors.add_log_level,
+            structlog.processors.format_exc_info,
+            hide_secrets,
+            _sign,
+            render,
+        ],
+        logger_factory=lambda: _Writer(write),
+    )
+    # asyncio would otherwise write to stderr directly, and block the loop on a stalled reader.
+    logging.basicConfig(handlers=[_Bridge()], level=logging.WARNING, force=True)
+
+
+def log_transition(transition: Transition) -> None:
+    fields = {
+        "detail": transition.detail,
+        "state": transition.state,
+        "attempt": transition.attempt,
+        "degraded": transition.steps,
+    }
+    if transition.diagnosis:
+        fields["diagnosis"] = asdict(transition.diagnosis)
+    if transition.symptom or transition.state is State.FAILED:
+        log.error(transition.reason, **fields)
+    elif transition.reason in _ROUTINE:
+        log.info(transition.reason, **fields)
+    else:
+        log.warning(transition.reason, **fields)
+
+
+def _sign(_: object, __: str, event: EventDict) -> EventDict:
+    """Our lines share a stream with the engine's, which may be JSON too."""
+    return {"logger": "vllm-supervisor", **event}
+
+
+def _render_for_people(_: object, __: str, event: EventDict) -> str:
+    head = f"[{event['logger']}] {event['timestamp']} {event['level'].upper():<7}"
+    lines = [event.get("detail", event["event"]), *event.get("exception", "").splitlines()]
+    if fault := event.get("diagnosis"):
+        lines.insert(0, f"{fault['kind']} during {fault['phase']}: {fault['root_cause']}")
+    return "\n".join(f"{head} {printable(line)}" for line in lines)
+
+
+class _Writer:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self.info = self.warning = self.error = write
+
+
+class _Bridge(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log.error("internal_error", detail=record.getMessage(), exc_info=record.exc_info)

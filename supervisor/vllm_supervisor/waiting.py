@@ -1,0 +1,49 @@
+"""Ways to wait that cannot hold up the event loop or an exit."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T | None:
+    """The result, or None if it does not come in time."""
+    task = asyncio.ensure_future(work)
+    try:
+        # Not wait_for: before Python 3.12 it can swallow a cancellation.
+        await asyncio.wait([task], timeout=max(seconds, 0))
+        return task.result() if task.done() else None
+    finally:
+        task.cancel()
+
+
+async def first_of(*work: Coroutine[Any, Any, T]) -> T:
+    """The result that comes first. The rest of the work is cancelled."""
+    tasks = [asyncio.create_task(item) for item in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def in_thread(call: Callable[[], T]) -> T:
+    """Run a call that may never return, as a read of /proc or NFS may not.
+
+    It gets a thread of its own, since in a pool it would starve the calls that come after.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
