@@ -15,8 +15,11 @@ _SECRET_SHAPE = re.compile(
     r"""
       (?P<url>://)[^/\s@]{1,200}(?=@)
     | (?P<bearer>\bBearer\ )[\w.~+/=-]+
-    | (?P<named>(?:api[-_]?key|(?:hf|access|auth|security)[-_]token|password
-        |secret(?:[-_]access)?(?:[-_]key)?|signature|credential|(?<=[?&])token)['"]?(?:=|:\ ?)\[?['"]?)[^\s'"&,}\]]+
+    | (?P<named>
+        (?: api[-_]?key | (?:hf|access|auth|security)[-_]token | (?<=[?&])token | password
+          | secret(?:[-_]access)?(?:[-_]key)? | signature(?==) | credential(?==) )
+        ['"]? (?:=|:\ ?) \[? ['"]?
+      ) [^\s'"&,}\]]+
     | \b(?:hf_|sk-)[\w-]{16,}
     """,
     re.VERBOSE | re.IGNORECASE,

@@ -1,0 +1,260 @@
+"""A scripted stand-in for `vllm serve`, with real child processes, sockets and shared memory.
+
+$FAKE_VLLM names a folder. `script.json` there lists the traits of each launch, and the last entry
+repeats. Each launch writes `launch-N.json`, logs its requests to `requests-N`, and takes its mode
+from `mode-N` as it runs.
+"""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import socketserver
+import ssl
+import sys
+import threading
+import time
+import uuid
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+FOLDER = Path(os.environ["FAKE_VLLM"])
+NUMBER = 1 + len(list(FOLDER.glob("launch-*.json")))
+SCRIPT = json.loads((FOLDER / "script.json").read_text())
+TRAITS = SCRIPT[min(NUMBER, len(SCRIPT)) - 1]
+CUDA_ERROR = "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"
+# In these modes a request that needs the engine gets no answer.
+WAITING = {"frozen", "queue", "prefill", "compiler", "cache", "finishing", "turning"}
+
+parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+for flag in ("--uds", "--api-key", "--config", "--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"):
+    parser.add_argument(flag)
+parser.add_argument("--port", type=int, default=int(os.environ.get("FAKE_PORT", 0)))
+parser.add_argument("--served-model-name", default="fake")
+parser.add_argument("--headless", action="store_true")
+ARGS, _ = parser.parse_known_args()
+
+
+def mode():
+    path = FOLDER / f"mode-{NUMBER}"
+    return path.read_text() if path.exists() else TRAITS.get("mode", "ok")
+
+
+def await_mode(condition):
+    while not condition(mode()):
+        time.sleep(0.01)
+
+
+def say(message, level="INFO", process="EngineCore"):
+    print(f"({process} pid={os.getpid()}) {level} 01-02 03:04:05 [core.py:1] {message}")
+
+
+def say_traceback(marker, exception):
+    say(marker, "ERROR")
+    say("Traceback (most recent call last):", "ERROR")
+    time.sleep(0.05)  # The cause comes a little after the alarm, as it does from a real engine.
+    say(exception, "ERROR")
+
+
+def fork(title, detach=False):
+    """A child that ignores SIGTERM, never notices its parent's death, and keeps our pipes open."""
+    read_end, write_end = os.pipe()
+    if os.fork() == 0:
+        if detach:
+            os.setsid()
+            if os.fork():
+                os._exit(0)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        Path("/proc/self/comm").write_text(title)
+        os.write(write_end, str(os.getpid()).encode())
+        time.sleep(300)
+        os._exit(0)
+    return int(os.read(read_end, 16))
+
+
+def is_alive(pid):
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=""):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def admit(self):
+        with (FOLDER / f"requests-{NUMBER}").open("a") as file:
+            file.write(self.path + "\n")
+        key = TRAITS.get("api_key") or ARGS.api_key or os.environ.get("VLLM_API_KEY")
+        if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
+            self.reply(401, {"error": "Unauthorized"})
+            return False
+        return True
+
+    def do_GET(self):
+        if not self.admit():
+            return
+        if self.path == "/health":
+            self.reply(503 if mode() in {"device_fault", "dead", "loading"} else 200)
+        elif self.path == "/v1/models":
+            self.reply(200, {"data": [{"id": ARGS.served_model_name}, {"id": "an-adapter"}]})
+        elif self.path == "/metrics":
+            self.reply(200, metrics())
+        elif self.path == "/is_sleeping" and TRAITS.get("dev_mode"):
+            self.reply(200, {"is_sleeping": mode() == "asleep"})
+        elif self.path == "/health_generate" and TRAITS.get("health_generate"):
+            self.reply(503 if mode() == "frozen" else 200)
+        else:
+            self.reply(404)
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.admit():
+            return
+        if self.path not in TRAITS.get("routes", ["/v1/chat/completions", "/v1/completions"]):
+            self.reply(TRAITS.get("unsupported_status", 404), {"error": {"code": 400}})
+        elif body.get("model") != ARGS.served_model_name:
+            self.reply(404, {"error": {"code": 404}})
+        else:
+            await_mode(lambda now: now not in WAITING)
+            statuses = {"device_fault": 500, "dead": 500, "errors": 500, "no_chat": 400}
+            statuses |= {"overloaded": 503, "rejecting": 503, "loading": 503}
+            is_spared = mode() == "no_chat" and "chat" not in self.path
+            status = 200 if is_spared else statuses.get(mode(), 200)
+            self.reply(status, {"choices": [{"finish_reason": "length"}]})
+
+
+def metrics():
+    def moving(*modes):
+        return time.monotonic() if mode() in modes else 0.0
+
+    http = 'http_requests_total{handler="/v1/completions",method="POST",status="2xx"}'
+    page = f"{http} {moving('finishing')}\n"
+    if "--disable-log-stats" in sys.argv:
+        return page
+    series = {
+        "generation_tokens_total": moving("queue", "overloaded"),
+        "kv_cache_usage_perc": moving("prefill"),
+        "num_requests_running": 0.0,
+    }
+    return page + "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in series.items())
+
+
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    address_family = socket.AF_UNIX if ARGS.uds else socket.AF_INET
+    request_queue_size = 64
+
+    def handle_error(self, *_):
+        pass
+
+
+def listen():
+    server = Server(ARGS.uds or ("127.0.0.1", ARGS.port), Handler)
+    if ARGS.ssl_certfile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(ARGS.ssl_certfile, ARGS.ssl_keyfile)
+        if ARGS.ssl_ca_certs:
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(ARGS.ssl_ca_certs)
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    return server
+
+
+def record_launch():
+    segment = Path(f"/dev/shm/psm_{uuid.uuid4().hex[:8]}")
+    os.open(segment, os.O_CREAT | os.O_RDWR, 0o600)
+    rpc_path, rpc = FOLDER / f"rpc-{NUMBER}", socket.socket(socket.AF_UNIX)
+    rpc.bind(str(rpc_path))
+    rpc.detach()
+    earlier = [json.loads(path.read_text()) for path in FOLDER.glob("launch-*.json")]
+    record = {
+        "argv": sys.argv[1:],
+        "environ": dict(os.environ),
+        "config": ARGS.config and Path(ARGS.config).read_text(),
+        "files": [str(segment), str(rpc_path)],
+        "alive_from_before": [p for old in earlier for p in old["pids"].values() if is_alive(p)],
+        "pids": {
+            "api": os.getpid(),
+            "worker": fork("VLLM::Worker"),
+            "daemonised": fork("helper", detach=True),
+        },
+        "at": time.monotonic(),
+    }
+    draft = FOLDER / "draft"
+    draft.write_text(json.dumps(record))
+    draft.rename(FOLDER / f"launch-{NUMBER}.json")
+
+
+def start_up():
+    say(f"Initializing a V1 LLM engine (v{TRAITS.get('version', '0.32.0')}) with config: ...")
+    say("Starting to load model fake...")
+    shard = 0
+    while (now := mode()) in {"held", "reading", "loading_shards", "repeating"}:
+        shard += 1
+        if now == "reading":
+            with Path("/dev/zero").open("rb") as zeros:
+                zeros.read(2**20)
+        elif now == "loading_shards":
+            print(f"\rLoading shards: 1% | {shard}/999 [00:01, 9.1it/s]", end="", file=sys.stderr)
+        elif now == "repeating":
+            say(f"Still waiting after {shard} seconds")
+        time.sleep(0.02)
+    if error := TRAITS.get("start_error"):
+        say_traceback("EngineCore failed to start.", CUDA_ERROR if error == "cuda" else error)
+        if not TRAITS.get("lingers"):
+            sys.exit(1)
+        time.sleep(300)
+
+
+def act(now, server):
+    if now == "exit":
+        os._exit(0)
+    elif now in {"device_fault", "forged"}:
+        say_traceback("EngineCore encountered a fatal error.", CUDA_ERROR)
+    elif now == "deaf":
+        server.shutdown()
+        server.server_close()
+    elif now == "compiler":
+        fork("ptxas")
+    elif now == "emit":
+        for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+            stream.buffer.write((FOLDER / f"emit-{name}").read_bytes())
+            stream.flush()
+    while mode() == now == "cache":
+        Path(os.environ["TRITON_CACHE_DIR"], uuid.uuid4().hex).mkdir(parents=True)
+        time.sleep(0.05)
+    (FOLDER / f"did-{NUMBER}-{now}").touch()
+
+
+def on_sigterm(*_):
+    (FOLDER / f"did-{NUMBER}-sigterm").touch()
+    if not TRAITS.get("ignores_sigterm"):
+        say_traceback("AsyncLLM output_handler failed.", "EngineDeadError: a clean stop says this")
+        os._exit(0)
+
+
+def main():
+    if "--help" in sys.argv:
+        sys.exit(print("usage: vllm serve [model_tag] --tensor-parallel-size N"))
+    signal.signal(signal.SIGTERM, on_sigterm)
+    record_launch()
+    start_up()
+    server = None if ARGS.headless else listen()
+    while True:
+        now = mode()
+        act(now, server)
+        await_mode(now.__ne__)
+
+
+main()

@@ -1,0 +1,88 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.harness import SUPERVISOR, Supervisor, free_port, is_alive, wait_for
+
+ENGINE = Path(__file__).parents[1] / "fake_vllm" / "engine.py"
+QUICK = {"PROBE_INTERVAL": "0.1", "BACKOFF": "0.05", "MAX_BACKOFF": "0.2"}
+
+
+class Rig:
+    """The real supervisor over the scripted engine, which stands on PATH as `vllm`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.port = free_port()
+        self.supervisors = []
+        self.vllm = folder / "bin" / "vllm"
+        self.vllm.parent.mkdir()
+        self.vllm.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{ENGINE}" "$@"\n')
+        self.vllm.chmod(0o755)
+        self.environ = {
+            "PATH": f"{self.vllm.parent}:{os.defpath}",
+            "HOME": str(folder),
+            "TMPDIR": str(folder),
+            "FAKE_VLLM": str(folder),
+            **{f"VLLM_SUPERVISOR_{name}": value for name, value in QUICK.items()},
+        }
+        self.script({})
+
+    def script(self, *launches):
+        (self.folder / "script.json").write_text(json.dumps(launches))
+
+    def start(self, *words, prefix=(), **options):
+        argv = [*prefix, SUPERVISOR, *map(str, words)]
+        self.supervisors.append(Supervisor(self.folder, self.port, argv, self.environ, **options))
+        return self.supervisors[-1]
+
+    def serve(self, *words, **options):
+        address = ("--host", "127.0.0.1", "--port", self.port)
+        return self.start("serve", "fake", *address, *words, **options)
+
+    def command(self, *words):
+        argv = [SUPERVISOR, *map(str, words)]
+        return subprocess.run(
+            argv, env=self.environ, cwd=self.folder, capture_output=True, text=True, timeout=30
+        )
+
+    def launch(self, number):
+        path = self.folder / f"launch-{number}.json"
+        wait_for(path.exists)
+        return json.loads(path.read_text())
+
+    def launches(self):
+        return len(list(self.folder.glob("launch-*.json")))
+
+    def requests(self, launch=1):
+        path = self.folder / f"requests-{launch}"
+        return path.read_text().split() if path.exists() else []
+
+    def set_mode(self, mode, launch=1):
+        draft = self.folder / "next-mode"
+        draft.write_text(mode)
+        draft.rename(self.folder / f"mode-{launch}")
+
+    def did(self, what, launch=1):
+        return (self.folder / f"did-{launch}-{what}").exists()
+
+    def remains_of(self, number):
+        launch = self.launch(number)
+        files = [name for name in launch["files"] if Path(name).exists()]
+        return files + [name for name, pid in launch["pids"].items() if is_alive(pid)]
+
+
+@pytest.fixture
+def rig():
+    # Not tmp_path: the path of a Unix socket has to be short.
+    rig = Rig(Path(tempfile.mkdtemp(prefix="rig-")))
+    yield rig
+    for supervisor in rig.supervisors:
+        supervisor.close()
+    shutil.rmtree(rig.folder)

@@ -1,0 +1,104 @@
+"""The probe finds its way in, and a wrong probe is never held against the engine."""
+
+import socket
+
+import pytest
+import trustme
+
+from tests.harness import wait_for
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def tls(rig):
+    server_ca, client_ca = trustme.CA(), trustme.CA()
+    for name, ca in (("server", server_ca), ("client", client_ca)):
+        pem = ca.issue_cert("llm.example.org").private_key_and_cert_chain_pem
+        pem.write_to_path(rig.folder / f"{name}.pem")
+        ca.cert_pem.write_to_path(rig.folder / f"{name}-ca.pem")
+    return ("--ssl-certfile", "server.pem", "--ssl-keyfile", "server.pem")
+
+
+def test_the_key_and_the_served_name_are_used_and_proxy_variables_are_not(rig):
+    rig.environ |= {"HTTP_PROXY": f"http://127.0.0.1:{rig.port + 1000}", "VLLM_API_KEY": "loses"}
+    status = rig.serve("--api-key", "hush-hush", "--served-model-name", "alias").serving()
+    assert status["probe"] == {"route": CHAT, "problem": None}
+    assert "/v1/models" in rig.requests()
+
+
+def test_a_unix_socket_is_probed_and_removed_before_the_relaunch(rig):
+    supervisor = rig.serve("--uds", "vllm.sock")
+    assert supervisor.serving()["probe"]["route"] == CHAT
+    rig.set_mode("exit")
+    supervisor.serving(restarts=1)
+    supervisor.process.terminate()
+    supervisor.exit_code()
+    assert not (rig.folder / "vllm.sock").exists()
+
+
+@pytest.mark.parametrize(
+    ("extra", "route"),
+    [
+        ("", CHAT),
+        ("--ssl-cert-reqs 2 --ssl-ca-certs server-ca.pem", CHAT),
+        ("--ssl-cert-reqs 2 --ssl-ca-certs client-ca.pem", None),
+        ("--ssl-ca-certs client-ca.pem --supervisor-probe-client-cert client.pem", CHAT),
+    ],
+)
+def test_tls(rig, tls, extra, route):
+    supervisor = rig.serve(*tls, *extra.split())
+    assert supervisor.serving()["probe"]["route"] == route
+    assert bool(supervisor.events("probe_problem")) == (route is None)
+
+
+@pytest.mark.parametrize("unsupported_status", [404, 400, 200, 500])
+def test_a_model_without_chat_gets_a_probe_that_fits(rig, unsupported_status):
+    rig.script({"routes": ["/v1/embeddings"], "unsupported_status": unsupported_status})
+    assert rig.serve().serving()["probe"]["route"] == "/v1/embeddings"
+
+
+def test_a_4xx_from_a_probe_that_used_to_pass_changes_the_probe(rig):
+    supervisor = rig.serve()
+    supervisor.serving()
+    rig.set_mode("no_chat")
+    supervisor.until(probe={"route": "/v1/completions", "problem": None}, restarts=0)
+
+
+def test_a_key_that_we_do_not_have_is_reported_and_harms_nothing(rig):
+    rig.script({"api_key": "set-in-a-script"})
+    supervisor = rig.serve()
+    assert "401" in supervisor.serving()["probe"]["problem"]
+    supervisor.await_probes(5, "shallow")
+    assert supervisor.metric("probe_exercises_model") == supervisor.metric("restarts_total") == 0
+    assert len(supervisor.events("probe_problem")) == 1
+
+
+def test_health_generate_is_the_probe_when_nothing_else_is_accepted(rig):
+    rig.script({"routes": [], "health_generate": True})
+    assert rig.serve().serving()["probe"]["route"] == "/health_generate"
+
+
+def test_another_server_may_answer_503_while_it_loads(rig):
+    rig.script({"mode": "loading"})
+    rig.environ["FAKE_PORT"] = str(rig.port)
+    url = f"--supervisor-engine-url=http://127.0.0.1:{rig.port}"
+    supervisor = rig.start("run", url, "--", "sh", "-c", "vllm")
+    supervisor.until(state="starting")
+    supervisor.await_probes(3, "unhealthy")
+    rig.set_mode("ok")
+    supervisor.serving()
+
+
+def test_a_stranger_on_the_port_is_not_probed(rig):
+    rig.script({"mode": "held"})
+    with socket.create_server(("127.0.0.1", rig.port)) as stranger:
+        supervisor = rig.serve("--api-key", "hush-hush")
+        supervisor.event("address_in_use")
+        stranger.settimeout(30)
+        for _ in range(3):
+            with stranger.accept()[0] as connection:
+                assert connection.recv(100) == b""
+    rig.set_mode("ok")
+    supervisor.serving()
+    wait_for(lambda: CHAT in rig.requests())

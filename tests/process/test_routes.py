@@ -1,0 +1,85 @@
+"""The read-only routes and the `status` command."""
+
+import json
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import http, wait_for
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def series(supervisor):
+    families = text_string_to_metric_families(supervisor.get("/metrics").text)
+    return {(sample.name, str(sample.labels)) for family in families for sample in family.samples}
+
+
+def test_routes_answer_before_the_engine_does_and_no_series_appears_later(rig):
+    rig.environ["PROMETHEUS_MULTIPROC_DIR"] = str(rig.folder)
+    rig.script({"mode": "held"}, {})
+    supervisor = rig.serve()
+    status = supervisor.until(state="starting")
+    assert (status["restarts"], status["degraded"], status["last_fault"]) == (0, [], None)
+    assert [supervisor.get(path).status_code for path in ("/livez", "/readyz")] == [200, 503]
+    assert (supervisor.metric("ready"), supervisor.metric("state", state="starting")) == (0, 1)
+    at_first = series(supervisor)
+
+    rig.set_mode("ok")
+    supervisor.serving()
+    rig.set_mode("device_fault")
+    supervisor.serving(restarts=1)
+    assert supervisor.get("/readyz").status_code == 200
+    assert (supervisor.metric("ready"), supervisor.metric("restarts_total")) == (1, 1)
+    assert series(supervisor) == at_first
+    assert not list(rig.folder.glob("*.db"))
+
+
+def test_every_metric_and_status_field_is_documented(rig):
+    supervisor = rig.serve()
+    fields = supervisor.serving()
+    lines = supervisor.get("/metrics").text.splitlines()
+    metrics = [x.split()[2].removeprefix("vllm_supervisor_") for x in lines if x[:6] == "# TYPE"]
+    page = (DOCS / "monitoring.md").read_text()
+    assert [name for name in [*fields, *metrics] if f"`{name}" not in page] == []
+
+
+def test_a_busy_metrics_port_is_reported_and_taken_when_it_frees(rig):
+    with socket.create_server(("127.0.0.1", rig.port + 1000)):
+        supervisor = rig.serve()
+        assert "already in use" in supervisor.event("routes_unavailable")["detail"]
+        supervisor.event("ready")
+    supervisor.serving()
+
+
+def test_odd_requests_and_idle_connections_do_not_shut_others_out(rig):
+    supervisor = rig.serve()
+    supervisor.serving()
+    address = ("127.0.0.1", rig.port + 1000)
+    with ExitStack() as stack:
+        for _ in range(200):
+            connection = stack.enter_context(socket.create_connection(address))
+        connection.sendall(b"\x16\x03\x01 not http\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+        assert supervisor.get("/livez?verbose").status_code == 200
+    url = f"http://127.0.0.1:{address[1]}"
+    assert http.post(f"{url}/status").status_code == 405
+    assert http.head(f"{url}/readyz").status_code == 200
+    assert supervisor.get("/nothing").status_code == 404
+
+
+def test_status_command(rig):
+    missing = rig.command("status", "--port", rig.port)
+    assert missing.returncode == 1
+    assert f"no supervisor at 127.0.0.1:{rig.port + 1000}" in missing.stderr
+
+    rig.script({"start_error": "cuda"}, {})
+    supervisor = rig.serve()
+    wait_for(lambda: supervisor.status().get("ready"))
+    shown = rig.command("status", "--port", rig.port).stdout
+    for part in ("serving", "--no-async-scheduling", "device_fault", "illegal memory access"):
+        assert part in shown
+    as_json = rig.command("status", "--json", "--supervisor-listen", f":{rig.port + 1000}")
+    assert json.loads(as_json.stdout)["restarts"] == 1

@@ -1,0 +1,33 @@
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.harness import SUPERVISOR, Supervisor, free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def vllm_python():
+    vllm = shutil.which("vllm")
+    assert vllm, "these tests need a real vLLM on PATH; run `make test-real`"
+    return Path(vllm).with_name("python")
+
+
+@pytest.fixture(scope="session")
+def real_server(vllm_python, tmp_path_factory):
+    @contextmanager
+    def start(*words, model=MODEL, **environ):
+        folder, port = tmp_path_factory.mktemp("real"), free_port()
+        argv = [SUPERVISOR, "serve", model, "--host", "127.0.0.1", "--port", str(port), *words]
+        environ = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environ}
+        supervisor = Supervisor(folder, port, argv, environ, patience=400)
+        try:
+            yield supervisor
+        finally:
+            supervisor.close()
+
+    return start

@@ -1,0 +1,169 @@
+"""Real faults in a real vLLM. One server lives through them all, since a start takes a minute."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.harness import http, is_alive, wait_for
+
+HANG_TIMEOUT = 8
+KEY = "a-key-for-tests"
+FATAL_TEXTS = (
+    "torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
+    "x\n(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] EngineCore encountered a fatal error.",
+    "x\rvllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.",
+    "torch.OutOfMemoryError: CUDA out of memory.",
+)
+
+
+@pytest.fixture(scope="module")
+def switch(tmp_path_factory):
+    return tmp_path_factory.mktemp("fault") / "armed"
+
+
+@pytest.fixture(scope="module")
+def server(real_server, switch):
+    flags = f"-O0 --max-model-len 1024 --max-num-seqs 1 --served-model-name small --api-key {KEY}"
+    flags += " --worker-cls faulty_worker.FaultyWorker --enable-log-requests"
+    flags += f" --supervisor-hang-timeout {HANG_TIMEOUT} --supervisor-backoff 0.1"
+    with real_server(*flags.split(), FAULT_SWITCH=str(switch), VLLM_SERVER_DEV_MODE="1") as server:
+        yield server
+
+
+def post(server, path, **body):
+    url, headers = f"http://127.0.0.1:{server.port}{path}", {"Authorization": f"Bearer {KEY}"}
+    return http.post(url, json=body, headers=headers, timeout=600)
+
+
+def complete(server, tokens=4, **more):
+    body = {"model": "small", "prompt": "Once", "max_tokens": tokens, "ignore_eos": True}
+    return post(server, "/v1/completions", **body | more)
+
+
+def forge(server):
+    for text in FATAL_TEXTS:
+        assert complete(server, model=text).status_code == 404
+    # This one is logged unescaped, and so gets a whole line to itself.
+    return complete(server, request_id="\n".join(["x", *FATAL_TEXTS]))
+
+
+def named(server, title):
+    (process,) = (p for p in server.descendants() if p.name().startswith(title))
+    return process
+
+
+def files_held(processes):
+    held = {c.laddr for process in processes for c in process.net_connections("unix") if c.laddr}
+    held |= {m.path for p in processes for m in p.memory_maps() if "/dev/shm/psm_" in m.path}
+    return {Path(name) for name in held}
+
+
+def assert_nothing_is_left(processes, files):
+    assert [process for process in processes if process.is_running()] == []
+    assert [path for path in files if path.exists()] == []
+
+
+def test_forged_text_causes_no_restart(server):
+    restarts = server.until(state="serving")["restarts"]
+    assert forge(server).status_code == 200
+    server.await_probes(3)
+    assert server.status()["restarts"] == restarts
+    assert f"] {FATAL_TEXTS[0]}".encode() in server.stdout.read_bytes()
+
+
+@pytest.mark.parametrize("with_forged_text", [False, True])
+def test_a_queue_that_outlasts_the_timeout_causes_no_restart(server, with_forged_text):
+    restarts = server.until(state="serving")["restarts"]
+    # Probes leave half a timeout apart and wait a whole one: eight make over four timeouts.
+    goal = server.metric("probes_total", outcome="unanswered") + 8
+
+    def keep_busy(number):
+        for _ in range(100):
+            if server.metric("probes_total", outcome="unanswered") >= goal:
+                return True
+            if with_forged_text and number == 0:
+                assert forge(server).status_code == 200
+            else:
+                assert complete(server, tokens).status_code == 200
+        return False
+
+    # One request takes half a timeout, however fast this machine is.
+    tokens = min(1000, int(HANG_TIMEOUT / 2 * 20 / complete(server, 20).elapsed.total_seconds()))
+    with ThreadPoolExecutor(7) as clients:
+        assert all(clients.map(keep_busy, range(7)))
+    assert server.status().items() >= {"state": "serving", "restarts": restarts}.items()
+
+
+def test_a_paused_engine_causes_no_restart(server):
+    restarts = server.until(state="serving")["restarts"]
+    assert post(server, "/pause").status_code == 200
+    server.await_probes(HANG_TIMEOUT // 2, "asleep")
+    assert post(server, "/resume").status_code == 200
+    server.await_probes(1)
+    assert server.status()["restarts"] == restarts
+
+
+@pytest.mark.parametrize(
+    ("victim", "blow", "kind", "cause"),
+    [
+        ("VLLM::Worker", signal.SIGKILL, "engine_crash", "died unexpectedly"),
+        ("VLLM::Worker", signal.SIGSTOP, "engine_hang", "no progress"),
+        ("vllm", signal.SIGKILL, "engine_crash", "signal 9"),
+    ],
+    ids=["killed worker", "frozen worker", "killed API server"],
+)
+def test_a_fault_ends_with_a_serving_engine_and_no_leftovers(server, victim, blow, kind, cause):
+    restarts = server.until(state="serving")["restarts"]
+    processes = server.descendants()
+    files = files_held(processes)
+    assert len(processes) >= 4
+    assert len(files) >= 4
+
+    named(server, victim).send_signal(blow)
+    server.until(restarts=restarts + 1)
+    assert_nothing_is_left(processes, files)
+    status = server.serving(restarts + 1)
+    assert (status["last_fault"]["kind"], status["degraded"]) == (kind, [])
+    assert cause in status["last_fault"]["root_cause"]
+    assert complete(server).json()["usage"]["completion_tokens"] == 4
+
+
+def test_a_cuda_error_ends_with_an_eager_engine(server, switch):
+    restarts = server.until(state="serving")["restarts"]
+    switch.touch()
+    status = server.serving(restarts + 2)
+
+    # Under -O0 there are no graphs to shrink, so two rungs are enough.
+    assert status["degraded"] == ["sync_scheduling", "eager"]
+    assert status["last_fault"]["root_cause"].startswith("torch.AcceleratorError: CUDA error: an")
+    assert psutil.Process(status["engine_pid"]).cmdline()[-1] == "--enforce-eager"
+    assert complete(server).status_code == 200
+    assert server.metric("degraded", step="eager") == 1
+    for phase in ("serving", "startup"):
+        assert server.metric("faults_total", kind="device_fault", phase=phase) == 1
+
+
+def test_sigterm_stops_everything_with_0(server):
+    server.until(state="serving")
+    processes = server.descendants()
+    files = files_held(processes)
+    server.process.terminate()
+    assert server.exit_code() == 0
+    assert_nothing_is_left(processes, files)
+    assert KEY not in str(server.events())
+
+
+def test_an_embedding_model_on_a_unix_socket_dies_with_its_supervisor(real_server):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    with real_server("--enforce-eager", "--uds", "vllm.sock", model=model) as server:
+        status = server.serving()
+        assert status["probe"]["route"] == "/v1/embeddings"
+        assert status["vllm_version"].startswith("0.32")
+        processes = server.descendants()
+        files = {server.stdout.parent / path for path in files_held(processes)}
+        server.process.kill()
+        wait_for(lambda: not any(is_alive(process.pid) for process in processes))
+        assert_nothing_is_left(processes[1:], files)  # The keeper is for init to reap.

@@ -1,0 +1,112 @@
+"""Settings from flags, variables and files as people save them."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from vllm_supervisor import settings
+from vllm_supervisor.vocabulary import Address, UsageError
+
+ROOT = Path(__file__).parents[2]
+CLEAN = "# Café\nhang-timeout: 2m\nlisten: 127.0.0.1:9100\n"
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(settings.ENV_PREFIX):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(content, **flags):
+        path = tmp_path / "supervisor.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return settings.load({"config": str(path), **flags})
+
+    return load
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(from_file, monkeypatch):
+    monkeypatch.setenv("VLLM_SUPERVISOR_BACKOFF", "2")
+    monkeypatch.setenv("VLLM_SUPERVISOR_HANG_TIMEOUT", "2")
+    monkeypatch.setenv("VLLM_SUPERVISOR_STOP_TIMEOUT", "")
+    loaded = from_file("backoff: 1\nhang-timeout: 1\nstop-timeout: 1", backoff="3")
+    assert (loaded.stop_timeout, loaded.hang_timeout, loaded.backoff) == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("-", "_"),
+        CLEAN.replace(": ", ":\t"),
+        CLEAN.replace(": ", ":\xa0"),
+        f"---\nversion: 1\n{CLEAN}backoff:\n---\n",
+        '{"hang-timeout": 120, "listen": "127.0.0.1:9100"}',
+    ],
+)
+def test_files_as_people_save_them(from_file, content):
+    loaded = from_file(content)
+    assert (loaded.hang_timeout, loaded.listen) == (120, ("127.0.0.1", 9100))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\nhang-timout: 5", r"yaml:2: ?hang-timout; did you mean hang-timeout\?"),
+        ("hang-timeout: 0", "yaml:1: hang-timeout: '0' will not do: expected a duration"),
+        ("hang-timeout: [1]", "takes a single value"),
+        ("max-restarts: -1", "greater than or equal to 0"),
+        ("log-format: xml", "'auto', 'console' or 'json'"),
+        ("listen: host", "expected HOST:PORT"),
+        ("engine-url: localhost:8000", "expected a scheme"),
+        ("engine-url: http://localhost:99999", "out of range"),
+        ("backoff: 1\nbackoff: 2", "yaml:2: backoff is already set"),
+        ("version: 2", "version 1 files only"),
+        ("a: b: c", "yaml:1: not valid YAML"),
+        ("hang-timeout=5", "expected lines such as"),
+        (b"\x00\x01", "not valid YAML"),
+        pytest.param("[" * 5000, "not valid YAML", id="deep"),
+    ],
+)
+def test_a_bad_file_gets_one_line_with_its_place(from_file, content, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        from_file(content)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("90s", 90), ("5m", 300), ("2H", 7200)])
+def test_durations(text, seconds):
+    assert settings.load({"hang-timeout": text}).hang_timeout == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "address"), [("[::]:1", ("::", 1)), (":1", ("engine", 1)), ("1", ("engine", 1))]
+)
+def test_listen(text, address):
+    assert settings.load({"listen": text}).admin_address(Address("engine", 9)) == address
+
+
+def test_the_example_lists_every_setting_and_shows_true_defaults(from_file):
+    example = (ROOT / "config/supervisor.yaml").read_text()
+    assert from_file(example).model_dump(exclude={"config"}) == settings.load({}).model_dump(
+        exclude={"config"}
+    )
+    assert set(re.findall(r"^#?([a-z-]+):", example, re.M)) == {*settings.NAMES, "version"} - {
+        "config"
+    }
+
+
+def test_the_docs_give_every_setting_with_its_default():
+    page = (ROOT / "docs/settings.md").read_text()
+    for name, field in settings.NAMES.items():
+        default = settings.Settings.model_fields[field].default
+        assert f"| `{name}` | {'' if default is None else f'`{default}`'}" in page

@@ -1,0 +1,155 @@
+"""What each step changes, and when it stands aside."""
+
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_supervisor.command import flags
+from vllm_supervisor.command.recognise import recognise
+from vllm_supervisor.core.steps import degraded
+from vllm_supervisor.vocabulary import Step
+
+UNCHANGED = None
+
+
+def command(line, version="0.35.0"):
+    return recognise(["vllm", "serve", "m", *shlex.split(line)]).at_version(version)
+
+
+def check(step, line, expected, version="0.35.0"):
+    after = degraded(command(line, version), [step])
+    assert after == command(line if expected is UNCHANGED else expected, version)
+
+
+def cc(json):
+    return f"--compilation-config '{json}'"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", "--max-cudagraph-capture-size 64"),
+        ("--max_cudagraph_capture_size=256", "--max-cudagraph-capture-size 64"),
+        ("--max-cudagraph-capture-size 16", UNCHANGED),
+        ("-cc.max_cudagraph_capture_size=256", cc('{"max_cudagraph_capture_size":64}')),
+        ("--cudagraph-capture-sizes 1 8 128", "--cudagraph-capture-sizes 1 8"),
+        ("--cudagraph-capture-sizes 128 256", "--cudagraph-capture-sizes 64"),
+        ("--cudagraph-capture-sizes 1 2", UNCHANGED),
+        (
+            "--cudagraph-capture-sizes 1 128 --spec-tokens 3",
+            "--spec-tokens 3 --cudagraph-capture-sizes 1 64",
+        ),
+        (
+            "-cc.cudagraph_capture_sizes=[4,48,96] --max-cudagraph-capture-size 96",
+            "--max-cudagraph-capture-size 48 " + cc('{"cudagraph_capture_sizes":[4,48]}'),
+        ),
+        (
+            "-cc.max_prefill_cudagraph_capture_tokens=8k "
+            "-cc.decode_cudagraph_capture_request_sizes=[1,16,32] --spec-tokens 3",
+            "--spec-tokens 3 "
+            + cc(
+                '{"max_prefill_cudagraph_capture_tokens":64,'
+                '"decode_cudagraph_capture_request_sizes":[1,16]}'
+            ),
+        ),
+        ("--max-num-seqs 32", UNCHANGED),
+        (
+            "--max-num-seqs 32 --spec-tokens 1",
+            "--max-num-seqs 32 --spec-tokens 1 --max-cudagraph-capture-size 64",
+        ),
+        ("--max-num-batched-tokens 64", UNCHANGED),
+        ("--spec-tokens 64", UNCHANGED),
+        ("--enforce-eager", UNCHANGED),
+        ("-O0", UNCHANGED),
+        ("-cc.cudagraph_mode=none", UNCHANGED),
+        ("-cc {broken", UNCHANGED),
+    ],
+)
+def test_smaller_graphs(line, expected):
+    check(Step.SMALLER_GRAPHS, line, expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", "--cuda-graph-sizes 64"),
+        ("--cuda-graph-sizes 256", "--cuda-graph-sizes 64"),
+        ("--cuda-graph-sizes 32", UNCHANGED),
+        ("--cuda-graph-sizes 1 2 128", "--cuda-graph-sizes 1 2"),
+    ],
+)
+def test_smaller_graphs_on_the_oldest_release(line, expected):
+    check(Step.SMALLER_GRAPHS, line, expected, "0.11.0")
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "expected"),
+    [
+        ("0.14.0", "", "--no-async-scheduling"),
+        ("0.13.0", "", UNCHANGED),
+        ("0.11.0", "--async-scheduling", "--no-async-scheduling"),
+        ("0.32.0", "--no-async_scheduling", UNCHANGED),
+    ],
+)
+def test_sync_scheduling(version, line, expected):
+    check(Step.SYNC_SCHEDULING, line, expected, version)
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "expected"),
+    [
+        ("0.32.0", "-cc.a.b=1 -O3", "-O3 " + cc('{"a":{"b":1},"cudagraph_mode":"PIECEWISE"}')),
+        ("0.11.0", "-O3", cc('{"level":3,"cudagraph_mode":"PIECEWISE"}')),
+        ("0.32.0", "-cc.cudagraph_mode=FULL", cc('{"cudagraph_mode":"PIECEWISE"}')),
+        ("0.11.0", "-O0", UNCHANGED),
+        ("0.32.0", "-O1", UNCHANGED),
+        ("0.32.0", "-O0 -cc.cudagraph_mode=FULL", UNCHANGED),
+        ("0.32.0", "-cc.cudagraph_mode=FULL -cc.mode=NONE", UNCHANGED),
+        ("0.32.0", "-cc.cudagraph_mode=FULL -cc.splitting_ops=[]", UNCHANGED),
+        ("0.32.0", "-cc.cudagraph_mode=NONE", UNCHANGED),
+    ],
+)
+def test_piecewise_graphs(version, line, expected):
+    check(Step.PIECEWISE_GRAPHS, line, expected, version)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-sc.method=mtp --seed 1 --spec-tokens 2 --per-request-spec-decode-metrics x", "--seed 1"),
+        ("--spec-model draft", ""),
+        ("--speculative-config None", UNCHANGED),
+    ],
+)
+def test_no_speculation(line, expected):
+    check(Step.NO_SPECULATION, line, expected)
+
+
+def test_eager():
+    check(Step.EAGER, "--no-enforce-eager", "--enforce-eager")
+    check(Step.EAGER, "--enforce_eager", UNCHANGED)
+
+
+PROTECTED = ["--dtype=half", "--served-model-name a b", "--max_model_len 32K", "-q fp8", "-tp 2"]
+TUNING = ["-O1", "-cc.custom_ops+=all", "--spec-tokens 2", "--async-scheduling", "--max-num-seqs 4"]
+TUNING += ["--cudagraph-capture-sizes 8 512", "-sc.method=ngram", "--no-enforce-eager"]
+
+
+@given(
+    st.lists(st.sampled_from(PROTECTED + TUNING), unique=True),
+    st.lists(st.sampled_from(Step), unique=True),
+    st.sampled_from(["0.17.1", "0.32.0", "0.35.0"]),
+)
+def test_steps_keep_all_else_and_taking_one_twice_adds_nothing(options, steps, version):
+    before = command(" ".join(options), version)
+    after = degraded(before, steps)
+    line = " ".join(after.argv) + " "
+    assert after.argv[:3] == ("vllm", "serve", "m")
+    assert all(f" {option} " in line for option in options if option in PROTECTED)
+    config_before, config_after = (
+        c.arguments.object(flags.COMPILATION_CONFIG) for c in (before, after)
+    )
+    assert config_before.items() <= config_after.items()
+    assert degraded(after, steps[-1:]) == after
