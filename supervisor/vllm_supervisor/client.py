@@ -1,9 +1,9 @@
 """HTTP to a server on this machine. Failures come back as values, sorted by what they prove."""
 
-import errno
 import json
 import ssl
 from collections.abc import Iterator, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,15 +57,22 @@ class Client:
         )
 
     async def request(
-        self, path: str, timeout: float, body: Mapping[str, object] | None = None
+        self,
+        path: str,
+        timeout: float,
+        body: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Reply:
         """GET, or POST when there is a body."""
+        method = "GET" if body is None else "POST"
         try:
-            reply = await within(timeout, self._exchange(path, body))
+            request = self._http.build_request(method, path, json=body, headers=headers)
+            reply = await within(timeout, self._exchange(request))
             return reply or Reply(problem="no answer in time")
         except (httpx.HTTPError, OSError) as error:
-            codes = {cause.errno for cause in _causes(error) if isinstance(cause, OSError)}
-            if codes & {errno.ECONNREFUSED, errno.ENOENT}:
+            # By type: the errno of an SSLWantReadError is that of a missing socket file.
+            closed = ConnectionRefusedError | FileNotFoundError
+            if any(isinstance(cause, closed) for cause in _causes(error)):
                 return Reply(problem="connection refused", refused=True)
             hung_up = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError) or any(
                 isinstance(cause, ssl.SSLError | ConnectionResetError) for cause in _causes(error)
@@ -76,8 +83,8 @@ class Client:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def _exchange(self, path: str, body: Mapping[str, object] | None) -> Reply:
-        async with self._http.stream("GET" if body is None else "POST", path, json=body) as reply:
+    async def _exchange(self, request: httpx.Request) -> Reply:
+        async with aclosing(await self._http.send(request, stream=True)) as reply:
             content = bytearray()
             async for chunk in reply.aiter_bytes():
                 content += chunk

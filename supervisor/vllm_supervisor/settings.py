@@ -171,7 +171,8 @@ def read_text(path: str) -> str:
 def yaml_problem(path: str, error: Exception) -> str:
     """One line. PyYAML's own message spans several, and quotes the file, secrets and all."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"{path}:{error.problem_mark.line + 1}: not valid YAML: {error.problem}"
+        problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
+        return f"{path}:{error.problem_mark.line + 1}: not valid YAML: {problem}"
     return f"{path}: not valid YAML: {getattr(error, 'reason', type(error).__name__)}"
 
 
@@ -186,7 +187,9 @@ def _read_file(path: str) -> Iterator[tuple[str, _Given]]:
                 raise UsageError(f"{place}: this release reads version {FILE_VERSION} files only")
             continue
         field = field_named(key, "", f"key at {place}:")
-        if field in seen or field == "config":
+        if field == "config":
+            raise UsageError(f"{place}: one config file cannot name another")
+        if field in seen:
             raise UsageError(f"{place}: {key} is already set")
         seen.add(field)
         if not node.tag.endswith(":null"):

@@ -13,12 +13,12 @@ _SECRET_VARIABLE = re.compile(
 )
 _SECRET_SHAPE = re.compile(
     r"""
-      (?P<url>://)[^/\s@]{1,200}(?=@)
+      (?P<url>://)(?:[^/\s@]{1,200}|[^/\s@:]{1,100}:(?!\d+/)[^\s@]{1,200})(?=@)
     | (?P<bearer>\bBearer\ )[\w.~+/=-]+
     | (?P<named>
         (?: api[-_]?key | (?:hf|access|auth|security)[-_]token | (?<=[?&])token | password
           | secret(?:[-_]access)?(?:[-_]key)? | signature(?==) | credential(?==) )
-        ['"]? (?:=|:\ ?) \[? ['"]?
+        ['"]? (?:=|:\ ?|(?<=--api.key)\ |(?<=--hf.token)\ ) \[? ['"]?
       ) [^\s'"&,}\]]+
     | \b(?:hf_|sk-)[\w-]{16,}
     """,

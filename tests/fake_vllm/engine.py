@@ -89,7 +89,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(data)
+        with open(self.connection.fileno(), "wb", closefd=False) as plain:
+            # uvloop uses write(), which, unlike send(), counts as the process's I/O.
+            (self.wfile if ARGS.ssl_certfile else plain).write(data)
 
     def admit(self):
         with (FOLDER / f"requests-{NUMBER}").open("a") as file:
@@ -125,8 +127,15 @@ class Handler(BaseHTTPRequestHandler):
         elif body.get("model") != ARGS.served_model_name:
             self.reply(404, {"error": {"code": 404}})
         else:
-            await_mode(lambda now: now not in WAITING)
-            statuses = {"device_fault": 500, "dead": 500, "errors": 500, "no_chat": 400}
+            rank = self.headers["X-data-parallel-rank"]
+            await_mode(lambda now: now not in WAITING and now != f"frozen_{rank}")
+            statuses = {
+                "device_fault": 500,
+                "dead": 500,
+                "errors": 500,
+                "no_chat": 400,
+                "limited": 429,
+            }
             statuses |= {"overloaded": 503, "rejecting": 503, "loading": 503}
             is_spared = mode() == "no_chat" and "chat" not in self.path
             status = 200 if is_spared else statuses.get(mode(), 200)
@@ -146,7 +155,9 @@ def metrics():
         "kv_cache_usage_perc": moving("prefill"),
         "num_requests_running": 0.0,
     }
-    return page + "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in series.items())
+    for rank in range(TRAITS.get("engines", 1)):
+        page += "".join(f'vllm:{name}{{engine="{rank}"}} {n}\n' for name, n in series.items())
+    return page + "#" * TRAITS.get("metrics_padding", 0)
 
 
 class Server(socketserver.ThreadingTCPServer):

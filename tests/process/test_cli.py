@@ -33,6 +33,9 @@ def test_help_shows_our_flags_and_vllms(rig):
         ("serve m --supervisor-probe-client-cert none.pem", 2, "cannot use none.pem"),
         ("serve m --port 99999", 2, "port 99999"),
         ("serve m --config none.yaml", 78, "vLLM's --config: cannot read none.yaml"),
+        ("serve m --port 0", 2, "port 0"),
+        ("status --api-key hush-hush", 2, "--api-key [redacted]"),
+        ("serve m --supervisor-engine-url http://me:hu/sh@host", 2, "http://[redacted]@host"),
         ("run --", 2, "needs a command"),
         ("run -- no-such-program", 2, "no such program"),
         ("status --port x", 2, "--port"),
@@ -44,6 +47,14 @@ def test_a_mistake_gets_one_clear_line(rig, words, code, message):
     assert (result.returncode, result.stdout, rig.launches()) == (code, "", 0)
     (line,) = result.stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("content", ["a: {2020-01-01: 3}", "a: &b {x: *b}", 'a: "\\0"', "a: *hush"])
+def test_a_config_that_vllm_could_not_read_either(rig, content):
+    (rig.folder / "vllm.yaml").write_text(content)
+    result = rig.command("serve", "m", "--config", "vllm.yaml")
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, "vllm.yaml" in line, "hush" in line) == (78, True, False)
 
 
 def test_a_missing_vllm(rig):

@@ -59,6 +59,30 @@ def test_without_statistics_another_client_is_an_excuse_until_it_leaves(rig):
     supervisor.serving(restarts=1)
 
 
+def test_a_hung_data_parallel_engine_cannot_hide_behind_the_others(rig):
+    rig.script({"engines": 3})
+    supervisor = rig.serve(HANG)
+    supervisor.serving()
+    rig.set_mode("frozen_2")
+    assert supervisor.serving(restarts=1)["last_fault"]["kind"] == "engine_hang"
+
+
+def test_our_own_scrapes_do_not_keep_a_start_alive_that_hangs_on_its_first_request(rig):
+    rig.script({"mode": "frozen", "metrics_padding": 2**21}, {})
+    supervisor = rig.serve(HANG, STALL)
+    supervisor.serving(restarts=1)
+    assert supervisor.events("startup_stalled")
+    assert "refused" not in str(supervisor.events("probe_problem"))
+
+
+def test_a_rate_limit_on_the_probe_is_no_hang(rig):
+    supervisor = rig.serve(HANG)
+    supervisor.serving()
+    rig.set_mode("limited")
+    supervisor.await_probes(25, "shallow")
+    assert supervisor.status()["restarts"] == 0
+
+
 def test_a_compiler_excuses_only_up_to_the_cap(rig):
     supervisor = rig.serve(HANG, "--supervisor-max-hang-timeout=3s")
     supervisor.serving()
@@ -74,7 +98,7 @@ def test_a_sleeping_engine_gets_no_request(rig):
     supervisor.await_probes(1, "asleep")
     already = len(rig.requests())
     supervisor.await_probes(25, "asleep")
-    assert set(rig.requests()[already:]) <= {"/is_sleeping", "/metrics"}
+    assert set(rig.requests()[already:]) <= {"/is_sleeping", "/health", "/metrics"}
     assert supervisor.status()["restarts"] == 0
 
 

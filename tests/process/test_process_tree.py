@@ -118,7 +118,7 @@ def test_an_engine_that_ignores_sigterm_is_killed_in_time_or_at_a_second_signal(
     wait_for(lambda: rig.did("sigterm"))
     if hurried:
         assert supervisor.get("/readyz").status_code == 503
-        supervisor.process.terminate()
+        wait_for(lambda: supervisor.process.terminate() or supervisor.events("hurried"))
     assert supervisor.exit_code() == 0
     assert rig.remains_of(1) == []
 

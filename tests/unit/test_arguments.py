@@ -121,6 +121,8 @@ def test_versions(text, version):
         ("numactl -N 0 uv run vllm serve m", ("m",)),
         ("vllm bench serve", None),
         ("docker run image vllm serve m", None),
+        ("nice docker run image vllm serve m", None),
+        ("env -C elsewhere vllm serve m", None),
         ("python wrapper.py vllm serve m", None),
         ("bash -c 'vllm serve m'", None),
         ("python -m sglang.launch_server", None),

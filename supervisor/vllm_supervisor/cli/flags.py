@@ -25,8 +25,8 @@ def split_ours(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         field_named(name, FLAG_PREFIX, "flag")
         if not equals:
             value = next(remaining, "--")
-            if value.startswith("--"):
-                raise UsageError(f"{flag} needs a value")
+        if not value or value.startswith("--"):
+            raise UsageError(f"{flag} needs a value")
         ours[name] = value
     return ours, rest
 

@@ -64,6 +64,8 @@ def _dispatch(words: list[str]) -> int:
         from vllm_supervisor.cli.serve import run, serve
 
         return (serve if command == "serve" else run)(ours, rest)
+    if not command:
+        raise UsageError(f"name a command: {', '.join(_COMMANDS)}")
     raise UsageError(f"unknown command {command[:80]!r}{did_you_mean(command, _COMMANDS)}")
 
 

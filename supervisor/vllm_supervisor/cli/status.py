@@ -35,8 +35,8 @@ def status(ours: dict[str, str], words: list[str]) -> int:
     engine = Target(Protocol.HTTP, Address(options.host, options.port))
     address = settings.load(ours).admin_address(engine.admin_address)
     supervisor = Target(Protocol.HTTP, address)
-    if supervisor.problem:
-        raise UsageError(f"status: {supervisor.problem}")
+    if problem := engine.problem or supervisor.problem:
+        raise UsageError(f"status: {problem}")
     reply = asyncio.run(_fetch(supervisor))
     document = reply.json()
     if "supervisor_version" not in document:

@@ -14,6 +14,11 @@ _WRAPPERS = frozenset(
     {"chrt", "conda", "env", "ionice", "micromamba", "nice", "numactl", "pixi", "poetry"}
     | {"stdbuf", "taskset", "uv"}
 )
+# What follows one of these belongs to a script, or runs in another place than ours.
+_ELSEWHERE = re.compile(
+    r".*\.(?:py|sh)|docker|podman|nerdctl|kubectl|apptainer|singularity|enroot|ssh|srun|sudo"
+    r"|chroot|-C|--chdir.*|--directory.*|--cwd.*"
+)
 _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.[\w.]*(?:api_server(?:\.entry)?|grpc_server)")
 
 
@@ -63,8 +68,8 @@ def recognise(argv: Sequence[str]) -> Command:
         for end in range(2, len(argv) + 1):
             if _starts_server(argv[end - 2], argv[end - 1]):
                 return Command(tuple(argv[:end]), Arguments(tuple(argv[end:])))
-            if argv[end - 1].endswith((".py", ".sh")):
-                break  # What follows belongs to the script.
+            if _ELSEWHERE.fullmatch(basename(argv[end - 1])):
+                break
     return Command(tuple(argv), None)
 
 

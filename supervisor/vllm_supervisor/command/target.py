@@ -101,4 +101,5 @@ def _address(command: Command) -> Address:
     is_sglang = command.arguments is None and any("sglang" in w for w in command.program[:3])
     host = "0.0.0.0" if command.arguments is not None else "127.0.0.1"
     port = _SGLANG_PORT if is_sglang else VLLM_PORT
-    return Address(command.hints.text(flags.HOST) or host, command.hints.number(flags.PORT) or port)
+    given = command.hints.number(flags.PORT)
+    return Address(command.hints.text(flags.HOST) or host, port if given is None else given)

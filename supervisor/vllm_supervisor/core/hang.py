@@ -13,7 +13,8 @@ from vllm_supervisor.vocabulary import Reason, Symptom
 class Silence:
     """One stretch of time in which no probe was answered."""
 
-    def __init__(self, timeout: float, cap: float) -> None:
+    def __init__(self, timeout: float, cap: float, probed_engine: str | None = None) -> None:
+        self._probed_engine = probed_engine
         self._timeout = timeout
         self._cap = max(cap, timeout)
         self.length = 0.0
@@ -59,7 +60,7 @@ class Silence:
         suspects = (
             name
             for name, engine in self._engines.items()
-            if engine.running or engine.waiting or not any_queue
+            if name == self._probed_engine or engine.running or engine.waiting or not any_queue
         )
         return self.length - min((self._moved_at.get(name, 0.0) for name in suspects), default=0.0)
 

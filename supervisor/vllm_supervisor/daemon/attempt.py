@@ -123,7 +123,8 @@ class Attempt:
                 return symptom
 
     async def _usage(self) -> Usage:
-        return await in_thread(partial(vitals.usage, self._engine.keeper_pid))
+        answers = self._prober is not None and self._prober.has_answered
+        return await in_thread(partial(vitals.usage, self._engine.keeper_pid, disk_only=answers))
 
     async def _watch(self, port_was_taken: bool) -> Symptom:
         target = self._job.target

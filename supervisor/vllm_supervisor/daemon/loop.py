@@ -36,6 +36,7 @@ from vllm_supervisor.web.routes import respond
 from vllm_supervisor.web.server import Server
 
 _RETRY_LISTEN_EVERY = 2.0
+_SIGNAL_ECHO = 0.25
 _REPORT_DROPS_EVERY = 10.0
 
 
@@ -49,6 +50,7 @@ class Daemon:
         self._events: asyncio.Queue[Event | BaseException] = asyncio.Queue()
         self._attempt: Attempt | None = None
         self._effect: asyncio.Task[Event] | None = None
+        self._deaf_until = 0.0
         self._first = lifecycle.begin(job.settings.policy, job.command, self._loop.time())
         self._board = Board(
             self._first.transition, self._loop.time, self._view, lambda: console.dropped
@@ -114,7 +116,13 @@ class Daemon:
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Not under nohup.
             numbers.append(signal.SIGHUP)
         for number in numbers:
-            self._loop.add_signal_handler(number, self._events.put_nowait, StopAsked(number.name))
+            self._loop.add_signal_handler(number, self._on_signal, number)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        # `timeout`, and wrappers that forward Ctrl-C, deliver one request twice.
+        if self._loop.time() >= self._deaf_until:
+            self._deaf_until = self._loop.time() + _SIGNAL_ECHO
+            self._events.put_nowait(StopAsked(number.name))
 
     async def _serve_routes(self) -> None:
         address = self._job.admin_address

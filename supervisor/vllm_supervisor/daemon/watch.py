@@ -57,7 +57,8 @@ class Watch:
             while True:
                 self._probe_now.clear()
                 if self._silence is None:
-                    self._silence = Silence(self._hang_timeout, self._job.settings.max_hang_timeout)
+                    cap = self._job.settings.max_hang_timeout
+                    self._silence = Silence(self._hang_timeout, cap, self._prober.engine)
                 if len(probes) < _MOST_PROBES:
                     probes.add(loop.create_task(self._probe_once()))
                 done, probes = await asyncio.wait(

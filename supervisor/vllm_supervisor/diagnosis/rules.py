@@ -47,7 +47,7 @@ _DEVICE_ERROR = re.compile(
 # The driver reports these the same way, but they are no fault of a kernel.
 _OTHER_DEVICE_ERROR = re.compile(
     r"out.of.memory|ALLOC_FAILED|no kernel image|invalid device|driver version|initiali[sz]"
-    r"|no CUDA-capable|busy or unavailable|ECC|NVLink|unsupported (?:PTX|toolchain)",
+    r"|no CUDA-capable|busy or unavailable|\bECC\b|NVLink|unsupported (?:PTX|toolchain)",
     re.IGNORECASE,
 )
 _NATIVE_FAULT = re.compile(

@@ -81,18 +81,19 @@ class Engine:
         keeper.send_signal(signal.SIGCONT)
         clock = asyncio.get_running_loop().time
         deadline = clock() + patience
-        survivors: tuple[str, ...] | None = None
+        survivors: tuple[str, ...] = ()
         while clock() < deadline:
             await within(_KEEPER_PATIENCE, keeper.exited.wait())
             if keeper.process.returncode == 0:
                 return ()
             # The keeper is dead, or stuck on a process that is stuck in a driver.
-            survivors = await within(deadline - clock(), in_thread(self._sweep)) or ()
-            if keeper.exited.is_set():
-                if not survivors:
-                    break
-                await asyncio.sleep(0.05)
-        return survivors or (() if keeper.exited.is_set() else ("unknown",))
+            was_dead = keeper.exited.is_set()
+            found = await within(deadline - clock(), in_thread(self._sweep))
+            if was_dead and found == ():
+                return ()
+            survivors = found or survivors
+            await asyncio.sleep(0.05)
+        return survivors or ("some that /proc would not list",)
 
     def _sweep(self) -> tuple[str, ...]:
         assert self._leftovers is not None

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from vllm_supervisor.command.arguments import config_index
+from vllm_supervisor.command.options import entry_words
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.settings import read_text, yaml_problem
 from vllm_supervisor.vocabulary import EngineConfigError, UsageError
@@ -60,9 +61,12 @@ def _matches(path: str, config: object) -> bool:
 def _read(path: str) -> dict[Any, Any]:
     try:
         content = yaml.safe_load(read_text(path))
+        entries = content.items() if isinstance(content, dict) else ()
+        if any("\0" in word for entry in entries for word in entry_words(*entry)):
+            raise UsageError(f"{path} holds a NUL character")
     except UsageError as error:
         raise EngineConfigError(f"vLLM's --config: {error}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise EngineConfigError(f"vLLM's --config: {yaml_problem(path, error)}") from None
     if not isinstance(content, dict):
         raise EngineConfigError(f"vLLM's --config: {path} holds no `flag: value` lines")

@@ -8,9 +8,11 @@ from vllm_supervisor.client import Client, Reply
 from vllm_supervisor.command.target import Target
 from vllm_supervisor.core.progress import Sample, parse_metrics
 from vllm_supervisor.vocabulary import Outcome
+from vllm_supervisor.waiting import within
 
 _RETRY_REJECTED_AFTER = 60.0
-_TOO_BUSY = {408, 429, 502, 503, 504}
+_QUICK_SCRAPE = 2.0
+_TOO_BUSY = {502, 503, 504}
 
 
 class Route(NamedTuple):
@@ -20,9 +22,12 @@ class Route(NamedTuple):
 
 _HEALTH_GENERATE = Route("/health_generate", None)
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
-_ROUTES = (
+_GENERATING = (
     Route("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **_ONE_TOKEN}),
     Route("/v1/completions", {"prompt": "Hi", **_ONE_TOKEN}),
+)
+_ROUTES = (
+    *_GENERATING,
     Route("/v1/embeddings", {"input": "Hi"}),
     Route("/classify", {"input": "Hi"}),
     Route("/pooling", {"input": "Hi"}),
@@ -39,27 +44,38 @@ class Prober:
         """The request that has passed before."""
         self.problem = ""
         """Why there is no such request."""
+        self.has_answered = False
         self._client = client
         self._target = target
         self._timeout = timeout
         self._model = target.served_name
         self._missing: set[str] = set()
         self._rejected_until = 0.0
+        self._engines: list[str] = []
+        self._turn = 0
+
+    @property
+    def engine(self) -> str | None:
+        """The data-parallel engine whose turn it is. A load balancer would avoid a hung one."""
+        return self._engines[self._turn] if len(self._engines) > 1 else None
 
     async def probe(self) -> Outcome:
         # A request to a sleeping engine waits for ever, or in vLLM 0.11 crashes it.
         for question in ("is_sleeping", "is_paused"):
             reply = await self._get_optional(f"/{question}")
             if reply and reply.json().get(question) is True:
-                return Outcome.ASLEEP
+                return await self.check_health() or Outcome.ASLEEP
             if reply and not reply.status and not reply.turned_away:
                 self.problem = reply.problem
                 return await self._unless_dead(Outcome.UNANSWERED, reply)
         if (route := self.route) is not None:
+            turn = self._turn
             reply = await self._send(route)
+            if reply.ok and self.engine is not None:
+                self._turn = (turn + 1) % len(self._engines)
             if not _is_rejection(reply):
                 return await self._read(reply)
-            self.route = None
+            self.route, self._engines, self._turn = None, [], 0
         if asyncio.get_running_loop().time() < self._rejected_until:
             return await self._shallow()
         return await self._discover()
@@ -87,13 +103,18 @@ class Prober:
                 return Outcome.SHALLOW
             return await self._unless_dead(Outcome.UNANSWERED, models)
 
+        self.has_answered = True
         failures: list[tuple[Route, Reply]] = []
         for route in _ROUTES:
+            self.problem = ""
             reply = await self._send(route)
             if not (_is_rejection(reply) or _is_error(reply)):
                 outcome = await self._read(reply)
                 if outcome is Outcome.PASSED:
                     self.route, self.problem = route, ""
+                    await self._count_engines()
+                elif outcome is Outcome.UNANSWERED:
+                    self.problem = f"{route.path}: {reply}"
                 return outcome
             if _is_error(reply) and (death := await self.check_health()):
                 return death
@@ -101,10 +122,16 @@ class Prober:
 
         route, reply = next((f for f in failures if f[1].status != 404), failures[0])
         self.problem = f"no probe is accepted; {route.path} gave {reply}"
-        if any(_is_error(reply) for _, reply in failures):
+        # The other routes are guesses, and a server may choke on a guess.
+        if any(_is_error(reply) for route, reply in failures if route in _GENERATING):
             return Outcome.UNANSWERED
         self._rejected_until = asyncio.get_running_loop().time() + _RETRY_REJECTED_AFTER
         return await self._shallow()
+
+    async def _count_engines(self) -> None:
+        if sample := await within(_QUICK_SCRAPE, self.sample()):
+            self._engines = sorted(sample.engines, key=lambda name: (len(name), name))
+            self._turn = 0
 
     async def _shallow(self) -> Outcome:
         reply = await self._client.request("/health", self._timeout)
@@ -126,7 +153,8 @@ class Prober:
         body = route.body
         if body is not None and self._model:
             body = {"model": self._model, **body}
-        reply = await self._client.request(route.path, self._timeout, body)
+        headers = {"X-data-parallel-rank": str(self._turn)} if self.engine else None
+        reply = await self._client.request(route.path, self._timeout, body, headers)
         # vLLM 0.11 sends "the model does not support this API" with status 200.
         error = reply.json().get("error")
         if reply.ok and error:
@@ -152,7 +180,7 @@ def _death(health: Reply) -> Outcome | None:
 
 def _is_rejection(reply: Reply) -> bool:
     """The request was wrong, which says nothing against the engine."""
-    return (300 <= reply.status < 500 or reply.status == 501) and reply.status not in _TOO_BUSY
+    return 300 <= reply.status < 500 or reply.status == 501
 
 
 def _is_error(reply: Reply) -> bool:

@@ -31,7 +31,8 @@ _HOME_CACHES = (".triton", ".cache/flashinfer", ".cache/vllm", ".deep_gemm", ".a
 _FOLDERS_PER_CACHE = 2000
 
 
-def usage(keeper: int) -> Usage:
+def usage(keeper: int, disk_only: bool = False) -> Usage:
+    """Once a server answers requests, ours too, only its disk reads show that it is loading."""
     io_bytes = memory_bytes = 0
     compiler_running = False
     for process in tree.members(keeper):
@@ -42,7 +43,7 @@ def usage(keeper: int) -> Usage:
             memory_bytes += process.memory_info().rss
             # Last, because sandboxed kernels have no I/O accounting.
             io = process.io_counters()
-            io_bytes += io.read_chars + io.write_chars + io.read_bytes
+            io_bytes += io.read_bytes + (0 if disk_only else io.read_chars + io.write_chars)
     return Usage(io_bytes, memory_bytes, compiler_running)
 
 

@@ -12,12 +12,13 @@ from vllm_supervisor.vocabulary import Reason, State, Transition
 
 log: FilteringBoundLogger = structlog.get_logger()
 
+_FREE_TEXT = {"detail", "exception"}
 _ROUTINE = {Reason.LAUNCHED, Reason.READY, Reason.RELAUNCHED, Reason.STOP_ASKED, Reason.STOPPED}
 
 
 def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[str]) -> None:
     def hide_secrets(_: object, __: str, event: EventDict) -> EventDict:
-        return {k: redact(v, secrets) if isinstance(v, str) else v for k, v in event.items()}
+        return {k: redact(v, secrets) if k in _FREE_TEXT else v for k, v in event.items()}
 
     render: Processor = structlog.processors.JSONRenderer() if as_json else _render_for_people
     structlog.configure(

@@ -36,7 +36,8 @@ def summary(status: Mapping[str, Any]) -> str:
     rows = [
         ("State", f"{status['state']}{phase} for {duration(status['seconds_in_state'])}"),
         ("Last step", status["detail"]),
-        ("Restarts", f"{status['restarts']}, down for {duration(status['downtime_seconds'])}"),
+        ("Restarts", f"{status['restarts']}"),
+        ("Downtime", f"{duration(status['downtime_seconds'])} in all"),
         ("Degraded", ", ".join(status["degraded"]) or "no"),
         *(("", change) for change in status["changes"]),
         ("Probe", probe["route"] or probe["problem"] or "none"),
