@@ -12,7 +12,7 @@ CPU_INSTALLED := $(CPU_VENV)/.installed
 WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024
 
-.PHONY: run test test-real lint bench-idle
+.PHONY: run test test-real lint capture-logs bench-diagnose bench-idle
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -34,6 +34,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+capture-logs: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(BIN)/python -m tests.real_vllm.capture_logs $(ARGS)
+
+bench-diagnose: $(INSTALLED)
+	$(BIN)/python scripts/bench_diagnose.py
 
 bench-idle: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/python scripts/bench_idle.py $(ARGS)

@@ -19,7 +19,7 @@ _SECRET_SHAPE = re.compile(
         (?: api[-_]?key | (?:hf|access|auth|security)[-_]token | (?<=[?&])token | password
           | secret(?:[-_]access)?(?:[-_]key)? | signature(?==) | credential(?==) )
         ['"]? (?:=|:\ ?|(?<=--api.key)\ |(?<=--hf.token)\ ) \[? ['"]?
-      ) [^\s'"&,}\]]+
+      ) (?!\[?redacted\]) [^\s'"&,}\]]+
     | \b(?:hf_|sk-)[\w-]{16,}
     """,
     re.VERBOSE | re.IGNORECASE,

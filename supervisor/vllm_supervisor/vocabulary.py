@@ -3,7 +3,8 @@
 The enum values appear in logs, JSON and metric labels. Add to them; never rename one.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class ExitCode(IntEnum):
     OK = 0
     GAVE_UP = 1
     USAGE = 2
+    HARDWARE = 69
     INCURABLE = 78
 
 
@@ -61,9 +63,24 @@ class StartupPhase(Name):
 
 
 class Kind(Name):
+    NONE = "none"
     DEVICE_FAULT = "device_fault"
+    GRAPH_CAPTURE = "graph_capture"
     ENGINE_HANG = "engine_hang"
     ENGINE_CRASH = "engine_crash"
+    COMPILE_FAILURE = "compile_failure"
+    GPU_OOM = "gpu_oom"
+    KV_CACHE_TOO_SMALL = "kv_cache_too_small"
+    GPU_MEMORY_BUSY = "gpu_memory_busy"
+    PORT_IN_USE = "port_in_use"
+    HOST_MEMORY = "host_memory"
+    COLLECTIVE_FAILURE = "collective_failure"
+    MODEL_UNAVAILABLE = "model_unavailable"
+    WEIGHT_MISMATCH = "weight_mismatch"
+    MODEL_UNSUPPORTED = "model_unsupported"
+    INVALID_CONFIG = "invalid_config"
+    ENVIRONMENT = "environment"
+    HARDWARE_FAULT = "hardware_fault"
 
 
 class Step(Name):
@@ -75,6 +92,7 @@ class Step(Name):
 
 
 class Action(Name):
+    NONE = "none"
     RESTART = "restart"
     DEGRADE = "degrade"
     STOP = "stop"
@@ -100,6 +118,7 @@ class Reason(Name):
     RARE_FAULT = "rare_fault"
     LADDER_EXHAUSTED = "ladder_exhausted"
     NOT_REWRITABLE = "not_rewritable"
+    INCURABLE = "incurable"
     OUT_OF_RESTARTS = "out_of_restarts"
     # What follows.
     BACKING_OFF = "backing_off"
@@ -109,6 +128,12 @@ class Reason(Name):
     STOP_ASKED = "stop_asked"
     HURRIED = "hurried"
     STOPPED = "stopped"
+
+
+PROOFS = frozenset(
+    {Reason.EXITED, Reason.REFUSED, Reason.UNHEALTHY, Reason.PROBE_ERRORS, Reason.HUNG}
+    | {Reason.STARTUP_FAILED, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT}
+)
 
 
 class Outcome(Name):
@@ -144,17 +169,24 @@ class Symptom:
     detail: str
     unnoticed_for: float = 0.0
     """Seconds for which the engine had been down when the proof came."""
+    oom_killed: bool = False
+    """The kernel killed a process of our cgroup for memory, since the engine last worked."""
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     kind: Kind
-    phase: Phase
-    root_cause: str
+    phase: Phase | None
+    root_cause: str | None
     line: int | None
     explanation: str
     advice: tuple[str, ...]
-    action: Action = Action.RESTART
+    curable: bool = True
+    """False when the same launch would fail in the same way."""
+    action: Action = Action.NONE
+    facts: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    attachment: str | None = None
+    """The end of another log that holds the reason."""
 
 
 @dataclass(frozen=True)

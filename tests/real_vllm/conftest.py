@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import SUPERVISOR, Supervisor, free_port
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.real_vllm.broken_models import MODEL
 
 
 @pytest.fixture(scope="session")

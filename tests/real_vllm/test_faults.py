@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.harness import http, is_alive, wait_for
+from tests.real_vllm import broken_models
 
 HANG_TIMEOUT = 8
 KEY = "a-key-for-tests"
@@ -154,6 +155,7 @@ def test_sigterm_stops_everything_with_0(server):
     assert server.exit_code() == 0
     assert_nothing_is_left(processes, files)
     assert KEY not in str(server.events())
+    assert not server.events("checkpoint_problem")
 
 
 def test_an_embedding_model_on_a_unix_socket_dies_with_its_supervisor(real_server):
@@ -167,3 +169,13 @@ def test_an_embedding_model_on_a_unix_socket_dies_with_its_supervisor(real_serve
         server.process.kill()
         wait_for(lambda: not any(is_alive(process.pid) for process in processes))
         assert_nothing_is_left(processes[1:], files)  # The keeper is for init to reap.
+
+
+def test_an_mlx_checkpoint_is_warned_of_and_stops_after_one_launch(real_server, tmp_path):
+    with real_server("-O0", model=str(broken_models.mlx_style(tmp_path / "model"))) as server:
+        assert server.exit_code() == 78
+        names = [event["event"] for event in server.events()]
+        assert ("checkpoint_problem" in names, "relaunched" in names) == (True, False)
+        found = server.events()[-1]["diagnosis"]
+        assert "exceeds dimension size (288)" in found["root_cause"]
+        assert "6-bit weights" in found["explanation"]

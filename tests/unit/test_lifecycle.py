@@ -37,6 +37,7 @@ POLICY = Policy(
 )
 EXITED = Symptom(Reason.EXITED, "the engine exited with status 0")
 STOP = StopAsked("SIGTERM")
+KINDS = (Kind.DEVICE_FAULT, Kind.ENGINE_HANG, Kind.ENGINE_CRASH)
 
 
 def diagnosis(kind, phase=Phase.SERVING):
@@ -46,7 +47,7 @@ def diagnosis(kind, phase=Phase.SERVING):
 def every_event(attempt):
     reports = [Ready(attempt), Faulted(attempt, EXITED), BackoffOver(attempt)]
     reports += [Cleared(attempt), Cleared(attempt, ("VLLM::Worker",))]
-    return [*reports, *(Diagnosed(attempt, diagnosis(kind)) for kind in Kind), STOP]
+    return [*reports, *(Diagnosed(attempt, diagnosis(kind)) for kind in KINDS), STOP]
 
 
 class Run:
@@ -198,3 +199,30 @@ def test_the_documented_diagram_is_the_real_one():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     real = {(stage.name.lower(), d.lifecycle.stage.name.lower()) for stage, d in reachable()}
     assert set(re.findall(r"(\w+) --> (\w+)", page)) == real
+
+
+@pytest.mark.parametrize(
+    ("kind", "phase", "has_served", "outcome"),
+    [
+        (Kind.ENVIRONMENT, Phase.STARTUP, False, Exit(78)),
+        (Kind.ENVIRONMENT, Phase.STARTUP, True, Wait(2)),
+        (Kind.WEIGHT_MISMATCH, Phase.STARTUP, True, Exit(78)),
+        (Kind.WEIGHT_MISMATCH, Phase.SERVING, True, Wait(2)),
+        (Kind.HARDWARE_FAULT, Phase.STARTUP, True, Exit(69)),
+        (Kind.HARDWARE_FAULT, Phase.SERVING, True, Wait(2)),
+    ],
+)
+def test_what_no_restart_can_cure(kind, phase, has_served, outcome):
+    run = Run()
+    run.fail(Kind.ENGINE_CRASH, served_for=1 if has_served else None)
+    run.send(Faulted(2, EXITED))
+    run.send(Diagnosed(2, replace(diagnosis(kind, phase), curable=False)))
+    assert run.send(Cleared(2)) == outcome
+
+
+def test_a_fault_in_full_capture_goes_straight_to_piecewise_graphs():
+    run, facts = Run(), {"capture_mode": "FULL", "piecewise_captured": True}
+    run.send(Faulted(1, EXITED))
+    run.send(Diagnosed(1, replace(diagnosis(Kind.DEVICE_FAULT, Phase.STARTUP), facts=facts)))
+    run.send(Cleared(1))
+    assert " ".join(run.life.steps) == "smaller_graphs sync_scheduling piecewise_graphs"

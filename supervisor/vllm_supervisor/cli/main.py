@@ -1,5 +1,6 @@
 """The entry point. Heavy imports wait until a command needs them."""
 
+import io
 import os
 import signal
 import sys
@@ -15,16 +16,20 @@ usage: vllm-supervisor COMMAND ...
 
   serve [MODEL] [vLLM's arguments]   run `vllm serve`, and keep it serving
   run -- COMMAND...                  the same for any command that starts a server
+  diagnose [FILE|-] [--json]         name the cause of the failure in a saved log
+  check MODEL [--json]               check a checkpoint without loading it
   status [--port PORT] [--json]      ask a running supervisor how it is doing
 
 `vllm-supervisor COMMAND --help` says more, and `--version` gives the version."""
-_COMMANDS = ("serve", "run", "status")
+_COMMANDS = ("serve", "run", "diagnose", "check", "status")
 # vLLM's environment has these. httpx and structlog would load them for features that we do not use.
 _UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     _open_standard_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A log may say more than the locale can.
+        sys.stdout.reconfigure(errors="backslashreplace")
     for name in _UNWANTED_MODULES:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     try:
@@ -47,6 +52,11 @@ def _dispatch(words: list[str]) -> int:
         print(f"vllm-supervisor {__version__}" if words[0] == "--version" else _USAGE)
         return ExitCode.OK
 
+    if words[0] in {"diagnose", "check"}:
+        from vllm_supervisor.cli.diagnose import check, diagnose
+
+        return (diagnose if words[0] == "diagnose" else check)(words[1:])
+
     if "status" not in words[:1]:
         # Until the daemon takes over there is nothing to stop, but PID 1 would ignore the signal.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -60,10 +70,12 @@ def _dispatch(words: list[str]) -> int:
         from vllm_supervisor.cli.status import status
 
         return status(ours, rest)
-    if command in _COMMANDS:
+    if command in {"serve", "run"}:
         from vllm_supervisor.cli.serve import run, serve
 
         return (serve if command == "serve" else run)(ours, rest)
+    if command in _COMMANDS:
+        raise UsageError(f"{command} takes no --supervisor- flags")
     if not command:
         raise UsageError(f"name a command: {', '.join(_COMMANDS)}")
     raise UsageError(f"unknown command {command[:80]!r}{did_you_mean(command, _COMMANDS)}")

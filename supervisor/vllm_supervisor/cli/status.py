@@ -1,12 +1,11 @@
 """The `status` command."""
 
-import argparse
 import asyncio
 import json
 import sys
-from typing import NoReturn
 
 from vllm_supervisor import settings
+from vllm_supervisor.cli.parser import Parser
 from vllm_supervisor.client import Client, Reply
 from vllm_supervisor.command.target import VLLM_PORT, Protocol, Target
 from vllm_supervisor.report.status import summary
@@ -16,20 +15,14 @@ _NO_ANSWER = 1
 _TIMEOUT = 5.0
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"status: {message}")
-
-
 def status(ours: dict[str, str], words: list[str]) -> int:
-    parser = _Parser(
-        prog="vllm-supervisor status",
-        description="Ask a running supervisor how it is doing. Exits 1 if none answers.",
+    parser = Parser(
+        "status",
+        "Ask a running supervisor how it is doing. Exits 1 if none answers.",
         epilog="If it was started with a `listen` setting, give the same one here.",
     )
     parser.add_argument("--host", default="127.0.0.1", help="the host on which vLLM serves")
     parser.add_argument("--port", type=int, default=VLLM_PORT, help="the port on which vLLM serves")
-    parser.add_argument("--json", action="store_true", help="print the /status document")
     options = parser.parse_args(words)
 
     engine = Target(Protocol.HTTP, Address(options.host, options.port))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from vllm_supervisor.command import flags
 from vllm_supervisor.command.flags import Flag
 from vllm_supervisor.command.options import Option, entry_words, merge_dotted, parse_int, split
 from vllm_supervisor.command.version import NEWEST, Version
@@ -22,6 +23,12 @@ class Arguments:
     config: Mapping[Any, Any] = field(default_factory=dict)
     """The content of the --config file. The command line beats it, flag by flag."""
     version: Version = NEWEST
+
+    @property
+    def model(self) -> str | None:
+        """None also where it follows a flag unknown here, whose value it might be."""
+        positional = (option.words[-1] for option in self._options if not option.spelling)
+        return next(positional, None) or self.text(flags.MODEL)
 
     def values(self, flag: Flag) -> tuple[str, ...]:
         plain = [option for option in self._occurrences(flag) if not option.keys]

@@ -43,6 +43,15 @@ HEADLESS = _flag("--headless", Takes.NOTHING)
 GRPC = _flag("--grpc", Takes.NOTHING)
 SHUTDOWN_TIMEOUT = _flag("--shutdown-timeout")
 
+# Which checkpoint it loads, and whether as config.json says.
+MODEL = _flag("--model")
+REVISION = _flag("--revision")
+DOWNLOAD_DIR = _flag("--download-dir")
+LOAD_FORMAT = _flag("--load-format")
+QUANTIZATION = _flag("--quantization", short="-q")
+HF_OVERRIDES = _flag("--hf-overrides")
+HF_CONFIG_PATH = _flag("--hf-config-path")
+
 # Whether other launches depend on its settings.
 NNODES = _flag("--nnodes", short="-n")
 DATA_PARALLEL_SIZE = _flag("--data-parallel-size", short="-dp")

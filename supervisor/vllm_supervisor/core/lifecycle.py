@@ -78,6 +78,8 @@ class Lifecycle:
     failures: int = 0
     waits: int = 0
     """Backoffs so far with these settings, in this run of failures."""
+    has_served: bool = False
+    fault: Diagnosis | None = None
     remedy: remedies.Remedy | None = None
 
 
@@ -118,7 +120,8 @@ def _record(move: _Move, now: float) -> Decision:
 
 def _serve(life: Lifecycle, event: Ready, now: float) -> _Move:
     detail = f"serving, {duration(now - life.launched_at)} after the launch"
-    return _Move(replace(life, stage=Stage.SERVING, ready_at=now), None, Reason.READY, detail)
+    life = replace(life, stage=Stage.SERVING, ready_at=now, has_served=True)
+    return _Move(life, None, Reason.READY, detail)
 
 
 def _diagnose(life: Lifecycle, event: Faulted, now: float) -> _Move:
@@ -130,15 +133,20 @@ def _diagnose(life: Lifecycle, event: Faulted, now: float) -> _Move:
 def _prescribe(life: Lifecycle, event: Diagnosed, now: float) -> _Move:
     served_for = 0.0 if life.ready_at is None else max(0.0, life.failed_at - life.ready_at)
     if served_for >= life.policy.stable_after:
-        life = replace(life, failures=0, waits=0)
+        life = replace(life, failures=0, waits=0, fault=None)
     command = life.command.at_version(event.vllm_version)
-    since_launch = life.failed_at - life.launched_at
-    history = remedies.History(life.steps, life.failures + 1, since_launch, served_for)
-    remedy = remedies.choose(event.diagnosis, command, history, life.policy)
-    life = replace(
-        life, stage=Stage.CLEARING, command=command, failures=history.failures, remedy=remedy
+    history = remedies.History(
+        steps=life.steps,
+        failures=life.failures + 1,
+        since_launch=life.failed_at - life.launched_at,
+        served_for=served_for,
+        has_served=life.has_served,
+        previous_kind=life.fault.kind if life.fault else None,
     )
+    remedy = remedies.choose(event.diagnosis, command, history, life.policy)
     diagnosis = replace(event.diagnosis, action=remedy.action)
+    life = replace(life, command=command, failures=history.failures, fault=diagnosis, remedy=remedy)
+    life = replace(life, stage=Stage.CLEARING)
     clear = Clear(leaving=remedy.action is Action.STOP)
     return _Move(life, clear, remedy.reason, remedy.detail, diagnosis=diagnosis)
 
@@ -174,7 +182,10 @@ def _relaunch(life: Lifecycle, event: Report, now: float) -> _Move:
 
 
 def _fail(life: Lifecycle, reason: Reason, detail: str) -> _Move:
-    return _Move(replace(life, stage=Stage.FAILED), Exit(ExitCode.GAVE_UP), reason, detail)
+    """The record repeats the diagnosis, so that it is the last thing on the screen."""
+    assert life.remedy is not None
+    leave = Exit(life.remedy.exit_code)
+    return _Move(replace(life, stage=Stage.FAILED), leave, reason, detail, diagnosis=life.fault)
 
 
 def _drain(life: Lifecycle, event: StopAsked, now: float) -> _Move:

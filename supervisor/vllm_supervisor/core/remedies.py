@@ -6,8 +6,9 @@ from typing import NamedTuple
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.core.policy import Policy
 from vllm_supervisor.core.steps import degraded
+from vllm_supervisor.diagnosis.facts import in_full_capture
 from vllm_supervisor.text import duration
-from vllm_supervisor.vocabulary import Action, Diagnosis, Kind, Phase, Reason, Step
+from vllm_supervisor.vocabulary import Action, Diagnosis, ExitCode, Kind, Phase, Reason, Step
 
 
 class Rung(NamedTuple):
@@ -23,13 +24,21 @@ LADDER = (
 )
 
 
+# A launch that has served was not wrong in itself: a mount, a driver or free memory may be late.
+_WRONG_IN_ITSELF = {Kind.WEIGHT_MISMATCH, Kind.MODEL_UNSUPPORTED, Kind.INVALID_CONFIG}
+
+
 @dataclass(frozen=True)
 class History:
-    steps: tuple[Step, ...]
-    failures: int
+    steps: tuple[Step, ...] = ()
+    failures: int = 1
     """In a row, counting this one."""
-    since_launch: float
-    served_for: float
+    since_launch: float = 0.0
+    served_for: float = 0.0
+    has_served: bool = False
+    """Whether any launch has."""
+    previous_kind: Kind | None = None
+    """Of the failure before, if this one is in a row with it."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +48,26 @@ class Remedy:
     detail: str
     steps: tuple[Step, ...]
     """All the steps of the next launch, old and new."""
+    exit_code: ExitCode = ExitCode.GAVE_UP
+
+
+def first_action(diagnosis: Diagnosis) -> Action:
+    """The response to a first failure, for a command with nothing yet given up."""
+    if diagnosis.kind is Kind.NONE:
+        return Action.NONE
+    if _is_hopeless(diagnosis, History()):
+        return Action.STOP
+    return Action.DEGRADE if diagnosis.kind is Kind.DEVICE_FAULT else Action.RESTART
 
 
 def choose(diagnosis: Diagnosis, command: Command, history: History, policy: Policy) -> Remedy:
     def unchanged(reason: Reason, why: str) -> Remedy:
         return Remedy(Action.RESTART, reason, f"restarting unchanged: {why}", history.steps)
 
+    if _is_hopeless(diagnosis, history):
+        code = ExitCode.HARDWARE if diagnosis.kind is Kind.HARDWARE_FAULT else ExitCode.INCURABLE
+        detail = "giving up: no restart can cure this"
+        return Remedy(Action.STOP, Reason.INCURABLE, detail, history.steps, code)
     if history.failures > policy.max_restarts:
         detail = (
             f"giving up: this is failure {history.failures} in a row, "
@@ -52,11 +75,17 @@ def choose(diagnosis: Diagnosis, command: Command, history: History, policy: Pol
         )
         return Remedy(Action.STOP, Reason.OUT_OF_RESTARTS, detail, history.steps)
     if diagnosis.kind is not Kind.DEVICE_FAULT:
-        return unchanged(Reason.RESTART, "nothing points to a setting")
+        return unchanged(Reason.RESTART, f"no step answers {diagnosis.kind}")
     if why := command.why_not_rewritable:
         return unchanged(Reason.NOT_REWRITABLE, why)
 
+    # Piecewise graphs have just been shown to work, and the rung before them keeps the FULL ones.
+    at_least = Step.PIECEWISE_GRAPHS if in_full_capture(diagnosis.facts) else None
     rung = next_rung(command, history.steps)
+    if rung and at_least not in rung.steps:
+        after = next_rung(command, history.steps + rung.steps)
+        if after and at_least in after.steps:
+            rung = after._replace(steps=rung.steps + after.steps)
     if rung is None:
         return unchanged(Reason.LADDER_EXHAUSTED, "no safer setting is left")
     names = " and ".join(rung.steps)
@@ -69,6 +98,14 @@ def choose(diagnosis: Diagnosis, command: Command, history: History, policy: Pol
         return unchanged(Reason.RARE_FAULT, why)
     steps = history.steps + rung.steps
     return Remedy(Action.DEGRADE, Reason.DEGRADE, f"restarting with {names}", steps)
+
+
+def _is_hopeless(diagnosis: Diagnosis, history: History) -> bool:
+    # Log text alone never makes us give up on an engine that was serving.
+    is_final = not diagnosis.curable and diagnosis.phase is not Phase.SERVING
+    if diagnosis.kind is Kind.HARDWARE_FAULT:
+        return is_final or history.previous_kind is Kind.HARDWARE_FAULT
+    return is_final and (not history.has_served or diagnosis.kind in _WRONG_IN_ITSELF)
 
 
 def next_rung(command: Command, taken: tuple[Step, ...]) -> Rung | None:

@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +17,9 @@ from vllm_supervisor.daemon import unprobed
 from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.daemon.pulse import Pulse, Ticker
 from vllm_supervisor.daemon.watch import Watch
-from vllm_supervisor.host import vitals
+from vllm_supervisor.diagnosis.checkpoint import sharpen
+from vllm_supervisor.diagnosis.explain import without_secrets
+from vllm_supervisor.host import evidence, vitals
 from vllm_supervisor.host.children import Children
 from vllm_supervisor.host.engine import Engine
 from vllm_supervisor.host.engine_config import launchable
@@ -23,8 +27,8 @@ from vllm_supervisor.host.output import Console, Tap
 from vllm_supervisor.host.probes import Prober
 from vllm_supervisor.report.board import EngineView
 from vllm_supervisor.report.log import log
-from vllm_supervisor.vocabulary import Diagnosis, Outcome, Reason, Symptom
-from vllm_supervisor.waiting import first_of, in_thread
+from vllm_supervisor.vocabulary import Diagnosis, Outcome, Phase, Reason, StartupPhase, Symptom
+from vllm_supervisor.waiting import first_of, in_thread, within
 
 # A driver can take minutes to release the memory of a killed process.
 _PATIENCE_BEFORE_RELAUNCH = 300.0
@@ -47,13 +51,14 @@ class Attempt:
         self._pulse = Pulse(job.secrets, self._become_ready)
         self._prober: Prober | None = None
         self._resources = ExitStack()
+        self._launched_at = time.time() - 1  # File times are coarser than the clock.
 
     @property
     def view(self) -> EngineView:
         prober = self._prober
         return EngineView(
             pid=self._engine.pid,
-            version=self._pulse.log.version or self._job.vllm_version,
+            version=str(self._pulse.log.facts.get("version", "")) or self._job.vllm_version,
             startup_phase=self._pulse.log.startup_phase,
             changes=self._launch.changes,
             probe_route=prober.route.path if prober and prober.route else None,
@@ -73,11 +78,20 @@ class Attempt:
             _despite_errors(partial(self._watch, port_was_taken)),
         )
 
-    async def diagnose(self, symptom: Symptom) -> Diagnosis:
-        await self._pulse.settle()
+    async def diagnose(self, symptom: Symptom, finding: Diagnosis | None) -> Diagnosis:
+        pulse = self._pulse
+        await pulse.settle()
         if self._engine.exited.is_set() and symptom.reason is Reason.REFUSED:
             symptom = Symptom(Reason.EXITED, self._engine.ending)  # It says more.
-        return self._pulse.log.diagnose(symptom)
+        symptom = replace(symptom, oom_killed=evidence.oom_kills() > pulse.oom_kills)
+        phase = Phase.SERVING if pulse.serving else Phase.STARTUP
+        found = replace(pulse.reader.diagnose(symptom), phase=phase)
+        found = sharpen(found, finding, pulse.log.startup_phase is StartupPhase.LOADING_WEIGHTS)
+        # Only before any client could have named a file in the log.
+        if (path := found.facts.get("compiler_log")) and not pulse.log.serving:
+            read = partial(evidence.fresh_tail, str(path), self._launched_at)
+            found = replace(found, attachment=await within(1, in_thread(read)))
+        return without_secrets(found, self._job.secrets)
 
     async def clear(self, order: Clear) -> tuple[str, ...]:
         if order.gently:
@@ -111,9 +125,10 @@ class Attempt:
         look = None
         while True:
             clock.advance(await ticker.tick())
-            if self._pulse.serving:
+            if (novelty := self._pulse.reader.novelty) is None:
                 await _for_ever()
-            clock.see_output(self._pulse.log.novelty.count)
+            else:
+                clock.see_output(novelty.count)
             # Not awaited: the clock must run on even if /proc blocks.
             if look is None or look.done():
                 finished, look = look, asyncio.create_task(self._usage())

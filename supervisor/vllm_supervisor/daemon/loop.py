@@ -27,11 +27,12 @@ from vllm_supervisor.core.events import (
 )
 from vllm_supervisor.daemon.attempt import Attempt
 from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.daemon.preflight import preflight
 from vllm_supervisor.host.children import Children
 from vllm_supervisor.host.output import Console
 from vllm_supervisor.report.board import Board, EngineView
 from vllm_supervisor.report.log import log, log_transition
-from vllm_supervisor.vocabulary import ExitCode
+from vllm_supervisor.vocabulary import Diagnosis, ExitCode
 from vllm_supervisor.web.routes import respond
 from vllm_supervisor.web.server import Server
 
@@ -50,6 +51,7 @@ class Daemon:
         self._events: asyncio.Queue[Event | BaseException] = asyncio.Queue()
         self._attempt: Attempt | None = None
         self._effect: asyncio.Task[Event] | None = None
+        self._finding: Diagnosis | None = None
         self._deaf_until = 0.0
         self._first = lifecycle.begin(job.settings.policy, job.command, self._loop.time())
         self._board = Board(
@@ -95,9 +97,12 @@ class Daemon:
         assert attempt is not None
         match effect:
             case Launch():
+                if number == 1:
+                    self._finding = await preflight(self._job)
                 return Faulted(number, await attempt.run(self._children, self._console))
             case Diagnose(symptom):
-                return Diagnosed(number, await attempt.diagnose(symptom), attempt.view.version)
+                diagnosis = await attempt.diagnose(symptom, self._finding)
+                return Diagnosed(number, diagnosis, attempt.view.version)
             case Clear():
                 return Cleared(number, await attempt.clear(effect))
             case Wait(seconds):

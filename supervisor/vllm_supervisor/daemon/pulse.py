@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from vllm_supervisor.core.stopwatch import Stopwatch
 from vllm_supervisor.diagnosis.reader import LogReader
+from vllm_supervisor.host.evidence import oom_kills
 from vllm_supervisor.report.log import log
 
 _QUIET_SPELL = 0.15
@@ -13,10 +14,13 @@ _LONGEST_SETTLING = 0.5
 
 class Pulse:
     def __init__(self, secrets: Collection[str], on_ready: Callable[[], None]) -> None:
-        self.log = LogReader(secrets)
+        self.reader = LogReader(secrets, one_launch=True)
+        self.log = self.reader.launch
         self.alarm = asyncio.Event()
         """Set by a fatal-looking line."""
         self.serving = False
+        self.oom_kills = oom_kills()
+        """The count when the engine last worked."""
         self._on_ready = on_ready
         self._clock = asyncio.get_running_loop().time
         self._heard_at = 0.0
@@ -24,7 +28,7 @@ class Pulse:
     def hear(self, stream: str, chunk: bytes) -> None:
         self._heard_at = self._clock()
         phase = self.log.startup_phase
-        if self.log.feed(stream, chunk):
+        if self.reader.feed(stream, chunk):
             self.alarm.set()
         if (reached := self.log.startup_phase) is not phase:
             log.info("startup_phase", detail=reached.replace("_", " "), phase=reached)
@@ -32,9 +36,12 @@ class Pulse:
     def worked_since(self, bookmark: int) -> None:
         """The engine has shown life after this place in its log."""
         self.log.forget_before(bookmark)
+        if not self.log.alarmed:
+            self.oom_kills = oom_kills()
         if not self.serving:
             self.serving = True
             self.log.mark_serving()
+            self.reader.novelty = None
             self._on_ready()
 
     async def settle(self) -> None:

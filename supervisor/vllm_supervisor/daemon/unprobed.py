@@ -27,7 +27,7 @@ async def until_fault(pulse: Pulse, keeper: int) -> Symptom:
         alive = await in_thread(partial(vitals.engine_processes, keeper))
         if not pulse.log.alarmed or clock() > calm_at + _ALARM_LASTS:
             if pulse.log.alarmed:
-                pulse.worked_since(pulse.log.position)
+                pulse.worked_since(pulse.reader.position)
             known, calm_at = alive, clock()
             await within(_LOOK_EVERY, pulse.alarm.wait())
             continue

@@ -76,7 +76,7 @@ class Watch:
 
     async def _probe_once(self) -> Outcome:
         clock = asyncio.get_running_loop().time
-        began, bookmark = clock(), self._pulse.log.position
+        began, bookmark = clock(), self._pulse.reader.position
         outcome = await self._prober.probe()
         if self._pulse.serving or outcome is not Outcome.REFUSED:
             self._on_probe(outcome, clock() - began)
@@ -126,7 +126,7 @@ class Watch:
             silence, overdue = (overdue if overdue is self._silence else None), self._silence
             if silence is None:
                 continue
-            position = self._pulse.log.position
+            position = self._pulse.reader.position
             if sample := await self._prober.sample():
                 if silence.see_metrics(sample) and (sample.has_stats or self._pulse.serving):
                     # One data-parallel engine's progress does not clear another's fatal line.

@@ -1,71 +1,53 @@
-"""Cuts a byte stream into lines, and a line into its header and message."""
+"""Cuts a byte stream into lines. Where the chunks begin and end makes no difference."""
 
-import json
 import re
-from typing import NamedTuple
 
-LONGEST_LINE = 8192
-"""Bytes kept of a line. The rest is passed on to the operator, but not read."""
+LONGEST_LINE = 2**16
+"""A longer one, such as a whole log with its newlines lost, comes out in pieces."""
 
-_BREAK = re.compile(rb"([\r\n])")
-_PROGRESS_BAR = re.compile(rb"\d%|it/s|s/it|B/s")
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
-_HEADER = re.compile(
-    r"(?:[^()]{0,80}?\((?P<process>[\w:.-]{1,60}) pid=\d+[^)]{0,40}\) )?"
-    r"(?:\[rank\d+\]: ?)?"
-    r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.]+ \[[^\]]{1,200}\] ?)?"
-)
-
-
-class Record(NamedTuple):
-    process: str
-    level: str
-    message: str
+_LEVEL_HEADER = re.compile(rb"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d ")
 
 
 class LineSplitter:
-    """Ends a line at LF, and at CR only after a progress bar.
-
-    A client can put a bare CR into vLLM's log. Taking it for a line end would let the client
-    write a line of its own.
-    """
+    """Each line keeps its LF, if it had one, so that the reader can count them."""
 
     def __init__(self) -> None:
         self._pending = b""
 
-    def feed(self, chunk: bytes) -> list[tuple[bytes, bool]]:
-        """Each finished line, and whether an LF finished it."""
-        lines = []
-        pieces = _BREAK.split(chunk)
-        for text, end in zip(pieces[::2], [*pieces[1::2], b""], strict=True):
-            line = (self._pending + text)[:LONGEST_LINE]
-            if end == b"\n" or (end and _PROGRESS_BAR.search(line[-120:])):
-                lines.append((line, end == b"\n"))
-                line = b""
-            self._pending = line + b" " if end and line else line
+    def feed(self, chunk: bytes) -> list[bytes]:
+        data = self._pending + chunk
+        if b"\r" not in data or data.count(b"\r") == data.count(b"\r\n"):
+            lines = data.splitlines(keepends=True)
+        else:
+            *whole, rest = data.split(b"\n")
+            lines = [piece for line in whole for piece in _at_bars(line + b"\n")] + _at_bars(rest)
+        if lines and max(map(len, lines)) > LONGEST_LINE:
+            lines = [piece for line in lines for piece in _in_pieces(line)]
+        self._pending = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         return lines
 
-    def flush(self) -> list[tuple[bytes, bool]]:
+    def flush(self) -> list[bytes]:
         """The last line of a process that died before finishing it."""
         line, self._pending = self._pending, b""
-        return [(line, False)] if line else []
+        return [line] if line else []
 
 
-def parse_line(line: bytes) -> list[Record]:
-    """One record, or several where vLLM's JSON format packs a traceback into one line."""
-    text = _COLOUR.sub("", line.decode(errors="replace")).rstrip()
-    if text.startswith("{") and (records := _parse_json(text)):
-        return records
-    header = _HEADER.match(text)
-    assert header is not None
-    return [Record(header["process"] or "", header["level"] or "", text[header.end() :])]
+def _at_bars(line: bytes) -> list[bytes]:
+    """Split at the CRs of progress bars, but not inside a record: there a client can put one."""
+    header = _LEVEL_HEADER.search(line)
+    end = header.start() if header else len(line)
+    *bars, rest = line[:end].split(b"\r")
+    return [*bars, rest + line[end:]]
 
 
-def _parse_json(text: str) -> list[Record]:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        return []
-    process, level = str(fields.get("processName", "")), str(fields.get("levelname", ""))
-    body = "\n".join(str(fields[key]) for key in ("message", "exc_info") if fields.get(key))
-    return [Record(process, level, message) for message in body.split("\n") if message]
+def _in_pieces(line: bytes) -> list[bytes]:
+    pieces, start = [], 0
+    while len(line) - start > LONGEST_LINE:
+        limit = start + LONGEST_LINE
+        # Before a process tag, if there is one, so that no record is cut in two.
+        tag = line.rfind(b" pid=", start + LONGEST_LINE // 2, limit)
+        cut = line.rfind(b"(", tag - 80, tag) if tag > 0 else -1
+        cut = cut if cut > start else limit
+        pieces.append(line[start:cut])
+        start = cut
+    return [*pieces, line[start:]]

@@ -1,122 +1,109 @@
-"""Follows the log of one launch, and keeps what may explain its failure."""
+"""Follows a log, live or saved, and diagnoses each launch in it."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection
-from typing import NamedTuple
 
-from vllm_supervisor.diagnosis.lines import LineSplitter, Record, parse_line
+from vllm_supervisor.diagnosis import markers
+from vllm_supervisor.diagnosis.explain import diagnose
+from vllm_supervisor.diagnosis.launch import LaunchLog
+from vllm_supervisor.diagnosis.lines import LineSplitter
 from vllm_supervisor.diagnosis.novelty import Novelty
-from vllm_supervisor.diagnosis.rules import STARTUP_MARKER, VERSION, Role, role_of
-from vllm_supervisor.text import redact
-from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase, Reason, StartupPhase, Symptom
+from vllm_supervisor.diagnosis.records import LONGEST_MESSAGE, SUPERVISOR, Record, parse_line
+from vllm_supervisor.vocabulary import PROOFS, Diagnosis, Kind, Reason, StartupPhase, Symptom
 
-LONGEST_CAUSE = 500
-_CLUES_PER_ROLE = 64
-_STARTUP_ORDER = list(StartupPhase)
-_STANDSTILLS = {Reason.HUNG, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT}
-
-_EXPLANATIONS = {
-    Kind.DEVICE_FAULT: (
-        "A kernel faulted on the device, which no process can recover from. The usual cause is a "
-        "bug that shows only with CUDA graphs, async scheduling or speculative decoding.",
-        ("If it recurs with --enforce-eager, try another attention backend or vLLM build.",),
-    ),
-    Kind.ENGINE_HANG: (
-        "The engine's processes were alive, but made no progress.",
-        ("If it was only slow, raise hang-timeout, startup-timeout or startup-stall-timeout.",),
-    ),
-    Kind.ENGINE_CRASH: (
-        "The engine ended, and its log shows no device fault.",
-        ("Read the engine's log at the root cause, or the kernel's log if there is none.",),
-    ),
-}
-
-
-class Clue(NamedTuple):
-    position: int
-    line: int
-    record: Record
+MOST_FAILURES = 100
 
 
 class LogReader:
-    def __init__(self, secrets: Collection[str] = ()) -> None:
-        self.startup_phase = StartupPhase.LAUNCHING
-        self.version: str | None = None
-        self.novelty = Novelty()
+    def __init__(self, secrets: Collection[str] = (), one_launch: bool = False) -> None:
+        """With `one_launch`, no line can start another: the daemon knows when it launches."""
+        self.launch = LaunchLog()
+        self.novelty = Novelty() if one_launch else None
+        """Set it to None once the start is over."""
         self.position = 0
-        """Grows with each record; a bookmark for `forget_before`."""
+        """Grows with each record; a bookmark for `LaunchLog.forget_before`."""
+        self.failures: deque[Diagnosis] = deque(maxlen=MOST_FAILURES)
+        """The latest failures of earlier launches."""
+        self.failure_count = 0
         self._secrets = secrets
-        self._serving = False
+        self._one_launch = one_launch
         self._line = 1
         self._splitters: defaultdict[str, LineSplitter] = defaultdict(LineSplitter)
-        self._clues: dict[Role, list[Clue]] = {role: [] for role in Role}
-
-    @property
-    def alarmed(self) -> bool:
-        """Whether the log has shown something fatal that the engine has not outlived."""
-        return any(clues for role, clues in self._clues.items() if role is not Role.EXCEPTION)
-
-    @property
-    def start_failed(self) -> bool:
-        return not self._serving and bool(self._clues[Role.START_FAILED])
 
     def feed(self, stream: str, chunk: bytes) -> bool:
         """Read on, and say whether the chunk held a fatal-looking line."""
-        return self._read(self._splitters[stream].feed(chunk))
+        return self._read(stream, self._splitters[stream].feed(chunk))
 
-    def mark_serving(self) -> None:
-        self._serving = True
+    def diagnose(self, symptom: Symptom | None = None) -> Diagnosis:
+        """Diagnose the current launch. A symptom is the proof that it failed."""
+        for stream, splitter in self._splitters.items():
+            self._read(stream, splitter.flush())
+        return diagnose(self.launch, symptom, self._secrets)
 
-    def forget_before(self, position: int) -> None:
-        """The engine has worked since this point, so nothing before it was fatal."""
-        for clues in self._clues.values():
-            clues[:] = [clue for clue in clues if clue.position > position]
-
-    def diagnose(self, symptom: Symptom) -> Diagnosis:
-        for splitter in self._splitters.values():
-            self._read(splitter.flush())
-        kind, clue = self._cause(symptom)
-        cause = redact(clue.record.message.strip() if clue else symptom.detail, self._secrets)
-        phase = Phase.SERVING if self._serving else Phase.STARTUP
-        line = clue.line if clue else None
-        return Diagnosis(kind, phase, cause[:LONGEST_CAUSE], line, *_EXPLANATIONS[kind])
-
-    def _cause(self, symptom: Symptom) -> tuple[Kind, Clue | None]:
-        if faults := self._clues[Role.DEVICE_FAULT]:
-            return Kind.DEVICE_FAULT, faults[0]
-        # A worker's exception is the cause. The API server's may belong to a single request.
-        exceptions = self._clues[Role.EXCEPTION]
-        in_engine = [c for c in exceptions if c.record.process.startswith(("Worker", "Engine"))]
-        if fatal := in_engine + self._clues[Role.DEATH]:
-            return Kind.ENGINE_CRASH, min(fatal)
-        if symptom.reason in _STANDSTILLS:
-            return Kind.ENGINE_HANG, None
-        return Kind.ENGINE_CRASH, exceptions[-1] if exceptions and not self._serving else None
-
-    def _read(self, lines: list[tuple[bytes, bool]]) -> bool:
+    def _read(self, stream: str, lines: list[bytes]) -> bool:
         fatal = False
-        for line, ended in lines:
-            for record in parse_line(line):
-                self.position += 1
-                if not self._serving:
-                    self._follow_start(record.message)
-                if role := role_of(record):
-                    self._keep(role, Clue(self.position, self._line, record))
-                    fatal |= role is not Role.EXCEPTION
-            self._line += ended
+        is_calm = self.launch.is_calm and not self.novelty
+        for line in lines:
+            if not (is_calm and _is_routine(line)):
+                for record in parse_line(line):
+                    fatal |= self._take(stream, record)
+                is_calm = self.launch.is_calm and not self.novelty
+            if line[-1:] == b"\n":
+                self._line += 1
         return fatal
 
-    def _keep(self, role: Role, clue: Clue) -> None:
-        clues = self._clues[role]
-        clues.append(clue)
-        if len(clues) > _CLUES_PER_ROLE:
-            del clues[_CLUES_PER_ROLE // 2]  # The first and the last ones explain the most.
+    def _take(self, stream: str, record: Record) -> bool:
+        self.position += 1
+        if record.process == SUPERVISOR:
+            if not self._one_launch:
+                self._take_event(record)
+            return False
+        if self.novelty:
+            self.novelty.see(record.message)
+        if markers.NEW_LAUNCH.match(record.message) and self._can_be_another_launch():
+            self._next_launch()
+        return self.launch.read(stream, record, self._line, self.position)
 
-    def _follow_start(self, message: str) -> None:
-        self.novelty.see(message)
-        if version := VERSION.match(message):
-            self.version = version[1]
-        if (marker := STARTUP_MARKER.match(message)) and marker.lastgroup:
-            phase = StartupPhase[marker.lastgroup]
-            if _STARTUP_ORDER.index(phase) > _STARTUP_ORDER.index(self.startup_phase):
-                self.startup_phase = phase
+    def _take_event(self, record: Record) -> None:
+        """A saved log may hold a supervisor's events, which show the hangs that vLLM's do not."""
+        launch, event = self.launch, record.source
+        if event in PROOFS:
+            launch.symptom, launch.symptom_line = Symptom(Reason(event), record.message), self._line
+        elif event in {Reason.LAUNCHED, Reason.RELAUNCHED}:
+            self._next_launch()
+        elif event == Reason.READY:
+            launch.mark_serving()
+            launch.forget_before(self.position)
+        elif event == Reason.STOP_ASKED:
+            launch.note_stop(self.position)
+
+    def _can_be_another_launch(self) -> bool:
+        if self._one_launch:
+            return False
+        launch = self.launch
+        early = {StartupPhase.LAUNCHING, StartupPhase.CONFIGURING}
+        return launch.alarmed or launch.serving or launch.startup_phase not in early
+
+    def _next_launch(self) -> None:
+        diagnosis = diagnose(self.launch, None, self._secrets)
+        if diagnosis.kind is not Kind.NONE:
+            self.failures.append(diagnosis)
+            self.failure_count += 1
+        self.launch = LaunchLog()
+
+
+def _is_routine(line: bytes) -> bool:
+    """Whether a calm launch can skip this line unparsed. Nearly all of a long log is routine."""
+    if len(line) > LONGEST_MESSAGE:
+        return False  # It may be many lines that have lost their newlines.
+    text = line.decode("latin-1")  # `in` is several times faster on a str than on bytes.
+    if '" 200 OK' in text or "logger.py:" in text:
+        return True
+    if not ("INFO" in text or "WARNING" in text or "DEBUG" in text):
+        return False
+    # These words cover errors, faults, `non-default args`, shutdowns, deaths and standstills.
+    return not (
+        "rror" in text or "ERROR" in text or "ault" in text or "hut" in text or "version" in text
+        or "signal" in text or "unexpectedly" in text or "broadcast" in text
+        or ("generation throughput: 0.0" in text and "Running: 0 " not in text)
+    )  # fmt: skip

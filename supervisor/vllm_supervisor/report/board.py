@@ -54,7 +54,7 @@ class Board:
         self.latest = first
         self.state_since = first.at
         self.last_fault: Diagnosis | None = None
-        self.faults: Counter[tuple[Kind, Phase]] = Counter()
+        self.faults: Counter[tuple[Kind, Phase | None]] = Counter()
         self.reasons: Counter[Reason] = Counter()
         self.probes: Counter[Outcome] = Counter()
         self.probe_seconds = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -85,7 +85,7 @@ class Board:
         if transition.state is State.SERVING and self._down_since is not None:
             self.recovery_seconds.observe(transition.at - self._down_since)
             self._down_since = None
-        if fault := transition.diagnosis:
+        if (fault := transition.diagnosis) and transition.state is not State.FAILED:
             self.last_fault = fault
             self.faults[fault.kind, fault.phase] += 1
         if transition.state is not self.latest.state:

@@ -7,8 +7,9 @@ from dataclasses import asdict
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.text import printable, redact
-from vllm_supervisor.vocabulary import Reason, State, Transition
+from vllm_supervisor.vocabulary import Action, Reason, State, Transition
 
 log: FilteringBoundLogger = structlog.get_logger()
 
@@ -62,7 +63,10 @@ def _render_for_people(_: object, __: str, event: EventDict) -> str:
     head = f"[{event['logger']}] {event['timestamp']} {event['level'].upper():<7}"
     lines = [event.get("detail", event["event"]), *event.get("exception", "").splitlines()]
     if fault := event.get("diagnosis"):
-        lines.insert(0, f"{fault['kind']} during {fault['phase']}: {fault['root_cause']}")
+        if event["state"] is State.FAILED:
+            lines += describe(fault)
+        elif fault["action"] is not Action.STOP:
+            lines.insert(0, f"{fault['kind']} during {fault['phase']}: {fault['root_cause']}")
     return "\n".join(f"{head} {printable(line)}" for line in lines)
 
 

@@ -65,7 +65,7 @@ class _BoardCollector(Collector):
             "faults",
             "Failures of the engine.",
             "kind phase",
-            {key: board.faults[key] for key in product(Kind, Phase)},
+            {key: board.faults[key] for key in product(Kind, Phase) if key[0] is not Kind.NONE},
         )
         yield _counter(
             "transitions",

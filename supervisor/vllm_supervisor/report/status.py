@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_supervisor import __version__
 from vllm_supervisor.report.board import Board
+from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.text import duration, printable
 
 
@@ -42,9 +43,7 @@ def summary(status: Mapping[str, Any]) -> str:
         *(("", change) for change in status["changes"]),
         ("Probe", probe["route"] or probe["problem"] or "none"),
     ]
+    lines = [f"{name:<12}{printable(value)}" for name, value in rows]
     if fault := status["last_fault"]:
-        rows += [
-            ("Last fault", f"{fault['kind']} during {fault['phase']}"),
-            ("", fault["root_cause"]),
-        ]
-    return "\n".join(f"{name:<12}{printable(value)}" for name, value in rows)
+        lines += ["", "The last fault:", *describe(fault)]
+    return "\n".join(lines)

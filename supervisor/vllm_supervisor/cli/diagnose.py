@@ -1,0 +1,67 @@
+"""The `diagnose` and `check` commands."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from vllm_supervisor.cli.parser import Parser
+from vllm_supervisor.core.remedies import first_action
+from vllm_supervisor.diagnosis.reader import LogReader
+from vllm_supervisor.host import checkpoint
+from vllm_supervisor.host.saved_log import read_log
+from vllm_supervisor.report.diagnosis import describe
+from vllm_supervisor.text import printable, secrets_in
+from vllm_supervisor.vocabulary import Diagnosis, ExitCode, Kind, UsageError
+
+_LISTED_FAILURES = 10
+
+
+def diagnose(words: list[str]) -> int:
+    parser = Parser("diagnose", "Name the cause of the last failure in a saved vLLM log.")
+    parser.add_argument("file", nargs="?", help="the log; - or nothing reads standard input")
+    options = parser.parse_args(words)
+    if options.file is None and sys.stdin.isatty():
+        raise UsageError("diagnose: name a log file, or pipe one in")
+
+    reader = LogReader(secrets_in(os.environ))
+    for chunk in read_log(options.file or "-"):
+        reader.feed("log", chunk)
+    last, others, count = reader.diagnose(), list(reader.failures), reader.failure_count
+    if last.kind is Kind.NONE and others:
+        last, count = others.pop(), count - 1
+        last = replace(last, explanation=f"{last.explanation} A later launch shows no failure.")
+    _show(last, options.json, others, count)
+    return ExitCode.OK
+
+
+def check(words: list[str]) -> int:
+    parser = Parser("check", "Check a checkpoint without loading it. Exits 78 on a problem.")
+    parser.add_argument("model", help="a folder, or a model in the local Hugging Face cache")
+    parser.add_argument("--revision", default="main", help="a cached branch, tag or commit")
+    parser.add_argument("--download-dir", help="the cache, if vLLM is given another")
+    options = parser.parse_args(words)
+    if not options.model:
+        raise UsageError("check: the model's name is empty")
+
+    path = checkpoint.locate(options.model, os.environ, options.revision, options.download_dir)
+    found = checkpoint.check(path) if path else checkpoint.not_found(options.model)
+    _show(found, options.json)
+    return ExitCode.OK if found.kind is Kind.NONE else ExitCode.INCURABLE
+
+
+def _show(
+    found: Diagnosis, as_json: bool, others: Sequence[Diagnosis] = (), count: int = 0
+) -> None:
+    document = asdict(replace(found, action=first_action(found)))
+    if as_json:
+        brief = ("kind", "phase", "root_cause", "line")
+        listed = [{name: getattr(other, name) for name in brief} for other in others]
+        print(json.dumps(document | {"earlier_failures": listed, "earlier_failure_count": count}))
+        return
+    print("\n".join(describe(document)))
+    if others:
+        print(f"\nEarlier failures in this log: {count}")
+        for other in others[-_LISTED_FAILURES:]:
+            print(printable(f"  line {other.line}: {other.kind}: {other.root_cause}"[:160]))

@@ -1,0 +1,16 @@
+"""argparse, for the commands that take no arguments of vLLM's."""
+
+import argparse
+from typing import NoReturn
+
+from vllm_supervisor.vocabulary import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(f"vllm-supervisor {command}", description=description, epilog=epilog)
+        self._command = command
+        self.add_argument("--json", action="store_true", help="print one JSON object")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self._command}: {message}")

@@ -1,0 +1,46 @@
+"""Checks the checkpoint before the first launch. It only warns: plugins can load odd formats."""
+
+from functools import partial
+
+from vllm_supervisor.command import flags
+from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.host import checkpoint
+from vllm_supervisor.report.log import log
+from vllm_supervisor.vocabulary import Diagnosis, Kind
+from vllm_supervisor.waiting import in_thread, within
+
+_TIMEOUT = 5.0
+_SAFETENSORS_LOADERS = {None, "auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"}
+_CONFIG_OVERRIDES = (flags.HF_OVERRIDES, flags.HF_CONFIG_PATH, flags.QUANTIZATION)
+
+
+async def preflight(job: Job) -> Diagnosis | None:
+    try:
+        found = await within(_TIMEOUT, in_thread(partial(_check, job)))
+    except Exception:
+        log.error("internal_error", detail="could not check the checkpoint", exc_info=True)
+        return None
+    if found:
+        detail = f"{found.root_cause}. {found.explanation} Launching anyway."
+        log.warning("checkpoint_problem", detail=detail, kind=found.kind)
+    return found
+
+
+def _check(job: Job) -> Diagnosis | None:
+    arguments = job.command.arguments
+    if arguments is None or arguments.text(flags.LOAD_FORMAT) not in _SAFETENSORS_LOADERS:
+        return None
+    if (model := arguments.model) is None:
+        return None
+    revision, cache = arguments.text(flags.REVISION), arguments.text(flags.DOWNLOAD_DIR)
+    path = checkpoint.locate(model, job.environ, revision or "main", cache)
+    if path is None:
+        return None
+    found = checkpoint.check(path)
+    # vLLM will download what a cached snapshot lacks, and the user's flags beat config.json.
+    is_cached = path.parent.name == "snapshots" and str(path) != model.rstrip("/")
+    will_be_fetched = is_cached and (found.root_cause or "").endswith(("missing", "no weights"))
+    is_overridden = any(map(arguments.every_value, _CONFIG_OVERRIDES))
+    if found.kind is Kind.NONE or will_be_fetched:
+        return None
+    return None if found.kind is Kind.WEIGHT_MISMATCH and is_overridden else found

@@ -1,0 +1,82 @@
+"""Chooses, among the errors of one failure, the one that caused the others."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_supervisor.diagnosis import markers
+from vllm_supervisor.diagnosis.errors import Chain, Error, Form
+from vllm_supervisor.diagnosis.rules import BY_PLACE, classify
+from vllm_supervisor.diagnosis.rules.rule import Rule, Weight
+from vllm_supervisor.vocabulary import Kind
+
+
+class Cause(NamedTuple):
+    error: Error
+    rule: Rule | None
+    """None for an exception that no rule knows."""
+
+    @property
+    def kind(self) -> Kind:
+        return self.rule.kind if self.rule else Kind.ENGINE_CRASH
+
+    @property
+    def weight(self) -> Weight | None:
+        return self.rule.weight if self.rule else None
+
+    @property
+    def is_consequence(self) -> bool:
+        return self.weight in {Weight.ECHO, Weight.WRAPPER}
+
+
+def choose(errors: Sequence[Error]) -> Cause | None:
+    chains: dict[Chain, list[Cause]] = {}
+    for error in errors:
+        if error.form is Form.LEAD and error.chain.has_exception:
+            continue
+        chains.setdefault(error.chain, []).append(Cause(error, classify(error)))
+    causes = [min(links, key=_rank_in_chain) for links in chains.values()]
+    certain = [cause for cause in causes if cause.weight is Weight.CAUSE]
+
+    # Broken hardware shows as all sorts of errors before the driver names it.
+    if hardware := [cause for cause in certain if cause.kind is Kind.HARDWARE_FAULT]:
+        return hardware[0]
+    first = min(causes, key=_rank_in_log, default=None)
+    if first is None or first.weight is Weight.CAUSE:
+        return _best_told(first, certain)
+    # Output races: a worker's fault can be logged after the trouble that it gave the others.
+    if first.weight is None and "Worker" not in first.error.record.process:
+        certain = [cause for cause in certain if "Worker" in cause.error.record.process]
+    elif first.weight is None:
+        certain = []
+    return _best_told(certain[0], certain) if certain else first
+
+
+def _rank_in_chain(cause: Cause) -> int:
+    """A known message first, even a late one: code turns a KeyError into a clear sentence."""
+    if cause.rule is None:
+        return 4
+    if cause.is_consequence:
+        return 5 if cause.weight is Weight.ECHO else 6
+    return 3 if cause.rule in BY_PLACE else 1 if cause.weight is Weight.CAUSE else 2
+
+
+def _rank_in_log(cause: Cause) -> int:
+    """Equals keep their order, so the first real failure wins."""
+    if cause.is_consequence:
+        return 3 if cause.weight is Weight.ECHO else 4
+    error = cause.error
+    is_fatal = error.in_engine or markers.ANNOUNCEMENT.match(error.chain.lead)
+    return 1 if cause.rule or is_fatal else 2
+
+
+def _best_told(first: Cause | None, certain: Sequence[Cause]) -> Cause | None:
+    """Prefer an exception's headline to a stray line, such as prose, that only quotes it."""
+    if first is None or first.error.is_exception:
+        return first
+    same = (c for c in certain if c.error.is_exception and _quotes(first.error, c.error))
+    return next(same, first)
+
+
+def _quotes(line: Error, exception: Error) -> bool:
+    message = exception.record.message.partition(": ")[2][:40]
+    return bool(message) and message in line.record.message

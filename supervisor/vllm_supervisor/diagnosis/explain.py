@@ -1,0 +1,137 @@
+"""Puts a launch's cause into words."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from vllm_supervisor.diagnosis import shapes
+from vllm_supervisor.diagnosis.causes import Cause
+from vllm_supervisor.diagnosis.facts import Facts, in_full_capture
+from vllm_supervisor.diagnosis.kinds import PROFILES
+from vllm_supervisor.diagnosis.launch import LaunchLog
+from vllm_supervisor.text import redact
+from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase, Reason, Symptom
+
+LONGEST_CAUSE = 500
+_STANDSTILLS = {Reason.HUNG, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT}
+# The lines of a long message that carry its point.
+_TELLING = re.compile(
+    r"Value error|Assertion failed|Explanation: |nccl\w+Error|Last error|Input should"
+)
+_NATIVE_PREFIX = re.compile(
+    r"^(?:.{0,20}\[[EF]\d* [^\]]{1,100}\] (?:\[(?:PG|Rank) [^\]]{1,100}\] )?"
+    r"|.{0,60}\[ERROR\]: |.{0,120}?(?=NCCL WARN |NVRM: |nvidia-nvswitch|FATAL: ))"
+)
+# These can only happen during a start, so the message itself shows the phase.
+_AT_START = {Kind.KV_CACHE_TOO_SMALL, Kind.GPU_MEMORY_BUSY, Kind.PORT_IN_USE, Kind.INVALID_CONFIG}
+_AT_START |= {Kind.MODEL_UNAVAILABLE, Kind.MODEL_UNSUPPORTED, Kind.WEIGHT_MISMATCH}
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
+
+
+def diagnose(launch: LaunchLog, symptom: Symptom | None, secrets: Collection[str]) -> Diagnosis:
+    symptom = symptom or launch.symptom
+    cause = launch.cause()
+    phase = launch.phase(cause)
+    if phase is None and (symptom or (cause and cause.kind in _AT_START)):
+        phase = Phase.STARTUP
+    if symptom and (cause is None or _symptom_says_more(symptom, cause)):
+        found = _from_symptom(symptom, phase, launch.symptom_line)
+    elif cause:
+        found = _from_cause(cause, phase, launch.facts, secrets)
+        if symptom and symptom.reason in _STANDSTILLS:  # The process lived on after that line.
+            found = replace(found, curable=True)
+    else:
+        found = plain(Kind.NONE, phase, None)
+    return without_secrets(replace(found, facts=launch.facts), secrets)
+
+
+def without_secrets(found: Diagnosis, secrets: Collection[str]) -> Diagnosis:
+    def hide(text: str) -> str:
+        return redact(text, secrets)
+
+    return replace(
+        found,
+        root_cause=found.root_cause and hide(found.root_cause)[:LONGEST_CAUSE],
+        explanation=hide(found.explanation),
+        advice=tuple(map(hide, found.advice)),
+        facts={name: hide(v) if isinstance(v, str) else v for name, v in found.facts.items()},
+        attachment=found.attachment and hide(found.attachment),
+    )
+
+
+def plain(kind: Kind, phase: Phase | None, cause: str | None, line: int | None = None) -> Diagnosis:
+    """A diagnosis in the kind's own words."""
+    says, advice, curable = PROFILES[kind]
+    return Diagnosis(kind, phase, cause, line, says, advice, curable)
+
+
+def _symptom_says_more(symptom: Symptom, cause: Cause) -> bool:
+    if symptom.oom_killed:
+        return cause.is_consequence
+    # A process that hung was not ended by a stray exception.
+    is_stray = cause.rule is None and not cause.error.in_engine
+    return symptom.reason in _STANDSTILLS and (is_stray or cause.kind is Kind.ENGINE_HANG)
+
+
+def _from_symptom(symptom: Symptom, phase: Phase | None, line: int | None) -> Diagnosis:
+    detail = symptom.detail
+    if symptom.reason in _STANDSTILLS:
+        found = plain(Kind.ENGINE_HANG, phase, detail, line)
+        slow = "If it was only slow, raise hang-timeout, startup-timeout or startup-stall-timeout."
+        return replace(found, advice=(*found.advice, slow))
+    if symptom.oom_killed:
+        says = "The kernel killed a process of the engine's cgroup because RAM had run out."
+        return replace(plain(Kind.HOST_MEMORY, phase, detail, line), explanation=says)
+    return replace(
+        plain(Kind.ENGINE_CRASH, phase, detail, line),
+        explanation="The engine failed, and its log does not say why.",
+        advice=("Look for an OOM kill, a segfault or an Xid in the kernel's log: `dmesg -T`.",),
+    )
+
+
+def _from_cause(
+    cause: Cause, phase: Phase | None, facts: Facts, secrets: Collection[str]
+) -> Diagnosis:
+    found = plain(cause.kind, phase, _root_cause(cause, secrets), cause.error.line)
+    if rule := cause.rule:
+        found = replace(
+            found,
+            explanation=" ".join(_filled(_SENTENCE_END.split(rule.says), facts))
+            or found.explanation,
+            advice=_filled(rule.advice, facts) or found.advice,
+            curable=found.curable if rule.curable is None else rule.curable,
+        )
+    account = None
+    if cause.kind is Kind.WEIGHT_MISMATCH:
+        account = shapes.account_for(cause.error, facts)
+    elif cause.kind is Kind.DEVICE_FAULT and in_full_capture(facts):
+        account = (
+            "A kernel faulted while FULL graphs were being captured, after the PIECEWISE ones had "
+            "been captured without trouble. So the model likely runs with piecewise graphs alone.",
+            ("""Start with --compilation-config '{"cudagraph_mode": "PIECEWISE"}'.""",),
+        )
+    return replace(found, explanation=account[0], advice=account[1]) if account else found
+
+
+def _filled(sentences: Iterable[str], facts: Facts) -> tuple[str, ...]:
+    known = (s for s in sentences if s and all(name in facts for name in re.findall(r"{(\w+)}", s)))
+    return tuple(sentence.format_map(facts) for sentence in known)
+
+
+def _root_cause(cause: Cause, secrets: Collection[str]) -> str:
+    error, regex = cause.error, cause.rule.regex if cause.rule and cause.rule.pattern else None
+    message = error.record.message
+    headline = message if error.is_exception else _NATIVE_PREFIX.sub("", message)
+    details = [d for d in error.details if _TELLING.match(d) or (regex and regex.search(d))]
+    if headline.endswith(":") or (regex and not details and not regex.search(headline)):
+        details = error.details[:1] + details[1:]
+    # PyTorch's "Search for `cudaError…'" only repeats a headline that is clear by itself.
+    if regex and regex.search(headline):
+        details = [detail for detail in details if not detail.startswith("Search for")]
+    text = " ".join(redact(" ".join([headline, *details[:2]]), secrets).split())
+    if len(text) <= LONGEST_CAUSE:
+        return text
+    point = regex.search(text) if regex else None
+    if point and point.start() > 250 and point.start() < len(text) - 150:
+        return f"{text[:150]} … {text[point.start() - 40 :]}"[:LONGEST_CAUSE]
+    return f"{text[:345]} … {text[-150:]}"

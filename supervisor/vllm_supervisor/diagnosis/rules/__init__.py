@@ -1,0 +1,53 @@
+"""What error messages mean, as data. To add a rule, put it in the file of its subject.
+
+The first rule that matches wins. So messages that others quote come first (a compiler error may
+quote an out-of-memory error), and rules that go by the place in the code come last.
+"""
+
+import re
+
+from vllm_supervisor.diagnosis.errors import Error, Form
+from vllm_supervisor.diagnosis.rules import device, distributed, memory, model, process, setup
+from vllm_supervisor.diagnosis.rules.rule import Rule
+
+BY_PLACE = (*model.BY_PLACE, *setup.BY_PLACE, *device.BY_PLACE, *distributed.BY_PLACE)
+RULES: tuple[Rule, ...] = (
+    *device.HARDWARE,
+    *memory.RULES,
+    *setup.PORTS,
+    *setup.ENVIRONMENT,
+    *device.FAULTS,
+    *device.GRAPHS,
+    *model.UNAVAILABLE,
+    *model.WEIGHTS,
+    *device.COMPILERS,
+    *setup.CONFIG,
+    *model.UNSUPPORTED,
+    *setup.PACKAGES,
+    *device.OTHER_DRIVER_ERRORS,
+    *distributed.RULES,
+    *process.RULES,
+    *BY_PLACE,
+)
+
+_BARE = [(word, rule) for rule in RULES if rule.bare for word in rule.keywords]
+_LONGEST_BARE_LINE = 1000
+
+
+def classify(error: Error) -> Rule | None:
+    if error.form is Form.LINE:
+        return _classify_line(error.record.message)
+    text, frames = error.text, "\n".join(error.frames)
+    lowered = text.lower()
+    for rule in RULES:
+        is_candidate = any(word in lowered for word in rule.keywords)
+        if is_candidate and rule.regex.search(text) and re.search(rule.frames, frames):
+            return rule
+    return None
+
+
+def _classify_line(message: str) -> Rule | None:
+    message = message[:_LONGEST_BARE_LINE]
+    lowered = message.lower()
+    candidates = dict.fromkeys([rule for word, rule in _BARE if word in lowered])
+    return next((rule for rule in candidates if rule.regex.search(message)), None)

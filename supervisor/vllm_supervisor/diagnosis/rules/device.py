@@ -1,0 +1,161 @@
+"""The accelerator: broken hardware, faulting kernels, graph capture and compilers."""
+
+from vllm_supervisor.diagnosis.rules.rule import Rule, Weight, any_of, innermost
+from vllm_supervisor.vocabulary import Kind
+
+_XID = r"NVRM: Xid \([^)]*\): "
+
+HARDWARE = (
+    Rule(
+        Kind.HARDWARE_FAULT,
+        any_of(
+            # Memory, bus, NVLink and firmware Xids. 13, 31 and 43 are an application's.
+            rf"{_XID}(?:48|6[24]|7[49]|95|119|120|14[0345-9]|150|154)\b",
+            r"SXid \([^)]*\): \d+, (?:Fatal|Severity 1)",
+            r"NVRM:.{0,80}fallen off the bus",
+            r"amdgpu.{0,80}uncorrectable hardware error",
+        ),
+        bare=True,
+        curable=False,
+        says="The driver reports a fault in the device, its memory or its links.",
+    ),
+    Rule(
+        Kind.HARDWARE_FAULT,
+        any_of(
+            r"uncorrectable (?:ECC|NVLink) error|(?:ECC|NVLINK)_?Uncorrectable",
+            r"fallen off the bus|GPU is lost|NVMLError_GpuIsLost|GPU requires reset",
+            r"Unable to determine the device handle for GPU",
+            r"invalid access of peer GPU memory over nvlink|cudaErrorContained",
+            r"HBM.{0,20}(?:multi-?bit )?ECC error|multi-?bit ECC|\bUCE ERROR",
+            r"NRT_EXEC_HW_ERR|NRT_HW_ERROR",
+        ),
+        bare=True,
+    ),
+)
+
+_CAPTURE = any_of(
+    r"when stream is capturing|(?:cuda|hip)ErrorStreamCapture|STREAM_CAPTURE_",
+    r"ACL ?graph.{0,40}(?:capture fail|insufficient)|capture stream failed",
+    r"CaptureBegin.{0,80}error",
+    r"legacy stream depend on a capturing|capturing stream has unjoined work",
+)
+_CAPTURE_AFTERMATH = r"previous error during capture|StreamCaptureInvalidated"
+
+FAULTS = (
+    Rule(
+        Kind.DEVICE_FAULT,
+        any_of(
+            r"an illegal (?:memory access|instruction) was encountered",
+            r"device-side assert triggered",
+            r"unspecified launch failure|misaligned address|launch timed out and was terminated",
+            r"(?:CUDA|HIP)_ERROR_(?:ILLEGAL_|LAUNCH_FAILED|MISALIGNED|ASSERT|HARDWARE_STACK)",
+            r"(?:cuda|hip)Error(?:Illegal|LaunchFailure|MisalignedAddress|Assert)",
+            r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion .{0,300} failed",
+            r"Memory access fault by GPU|HSA_STATUS_ERROR_(?!OUT_OF_RES)|HW Exception by GPU",
+            r"ACL stream synchronize failed|aicore (?:exception|error|execution is abnormal)",
+            r"aivec (?:exception|error)|vector core (?:exception|execution is abnormal)",
+            r"(?:error ?code|runtime result)(?: is | = |:) ?5070\d\d",
+            r"UR_RESULT_ERROR_DEVICE_LOST|PI_ERROR_DEVICE_LOST|ZE_RESULT_ERROR_DEVICE_LOST",
+            r"Core halted unexpectedly|RuntimeUnexpectedCoreHalt",
+            r"NRT_EXEC_(?:BAD|OOB|COMPLETED_WITH)",
+        ),
+        bare=True,
+    ),
+    Rule(Kind.DEVICE_FAULT, rf"{_XID}(?:13|31|43|69|109)\b", bare=True, weight=Weight.VAGUE),
+)
+
+GRAPHS = (
+    Rule(
+        Kind.GRAPH_CAPTURE,
+        r"exceeds available Mamba cache blocks",
+        says="Each sequence in a decode graph needs a Mamba cache block, and there are too few.",
+        advice=("Start with --max-num-seqs {mamba_blocks} or fewer.",),
+    ),
+    Rule(Kind.GRAPH_CAPTURE, _CAPTURE_AFTERMATH, bare=True, weight=Weight.VAGUE),
+    Rule(Kind.GRAPH_CAPTURE, _CAPTURE, bare=True),
+    Rule(
+        Kind.GRAPH_CAPTURE,
+        any_of(
+            r"during (?:CUDA|HIP|ACL) ?graph capture|graph capturing detected at an inappropriate",
+            r"Capture cuda graph failed|capture_(?:begin|end)|No valid cudagraph sizes",
+            r"CUDA graphs must be captured on|captures_underway",
+            r"CUDAGraphMode\.\w+ is not supported|Input addresses for cudagraphs are different",
+        ),
+    ),
+)
+
+# Any other word from the driver or its libraries, once the rules for the known ones have passed.
+OTHER_DRIVER_ERRORS = (
+    Rule(
+        Kind.DEVICE_FAULT,
+        any_of(
+            r"(?<!unhandled )\b(?:CUDA|HIP|cuDNN)(?: driver| runtime)? error"
+            r"(?: at \S+| \([^)]*\))?:",
+            r"Triton Error \[(?:CUDA|HIP)\]|(?:CU|HIP)BLAS_STATUS_(?:EXECUTION_FAILED|INTERNAL)",
+            r"NPU (?:function )?error|ERR00100|Failed to execute the model status=",
+        ),
+        bare=True,
+        weight=Weight.VAGUE,
+    ),
+)
+
+COMPILERS = (
+    Rule(
+        Kind.COMPILE_FAILURE,
+        any_of(
+            r"Failed compilation with \['neuronx-cc'|neuronx-cc (?:compilation )?failed",
+            r"Command .{0,40}neuronx-cc.* returned non-zero|\[NCC_[A-Z]+\d+\]",
+        ),
+        bare=True,
+        curable=False,
+        says="The Neuron compiler, neuronx-cc, rejected the model's graph. Neuron has no eager "
+        "path, so the same launch will fail again. "
+        "The compiler wrote its reason to {compiler_log}.",
+        advice=(
+            "Read the end of {compiler_log}.",
+            "Check that your Neuron SDK supports this model at this --tensor-parallel-size, "
+            "--max-model-len and --max-num-seqs.",
+        ),
+    ),
+    Rule(
+        Kind.COMPILE_FAILURE,
+        any_of(
+            r"torch\._dynamo\.exc\.|torch\._inductor\.exc\.|BackendCompilerFailed|InductorError",
+            r"ConstraintViolationError|GuardOnDataDependentSymNode|LoweringException",
+            r"CppCompileError",
+            r"triton\.(?:compiler|runtime)\.|CompilationError|PTXASError|PassManager::run failed",
+            r"out of resource: shared memory|vLLM failed to compile|hash of the compiled graph",
+            r"compiled artifact is not serializable|Failed to find C compiler",
+            r"Ninja build failed|Error building extension|(?:NVCC|NVRTC|JIT) compilation failed",
+            r"Command .{0,200}\b(?:ninja|nvcc|ptxas|hipcc|gcc|g\+\+|cc|clang)'.* (?:non-zero|died)",
+            r"\[aiter\].{0,60}build.{0,60}fail|Mosaic failed to compile",
+            r"XLA.{0,20}compil\w+ (?:err|fail)",
+        ),
+    ),
+    Rule(
+        Kind.COMPILE_FAILURE,
+        r"\b(?:ptxas|nvcc) fatal|ninja: build stopped|LLVM ERROR: |fatal error: \S+\.h: No such",
+        bare=True,
+    ),
+)
+
+BY_PLACE = (
+    Rule(
+        Kind.COMPILE_FAILURE,
+        "",
+        frames=any_of(
+            r"torch/_dynamo/(?:convert_frame|symbolic_convert)",
+            r"torch/_inductor/(?:compile_fx|codecache)",
+            r"triton/(?:compiler/|runtime/(?:build|cache))|(?:flashinfer|aiter)/jit/",
+            r"cpp_extension\.py",
+            innermost(r"vllm/compilation/(?:compiler_interface|caching)|standalone_compile"),
+        ),
+    ),
+    Rule(
+        Kind.GRAPH_CAPTURE,
+        "",
+        frames=r":(?:capture_model|_capture_cudagraphs)\b|torch/cuda/graphs\.py",
+        says="An exception was raised while graphs were being captured. The capture is the likely "
+        "trigger, but the message does not prove it.",
+    ),
+)

@@ -1,0 +1,73 @@
+"""Reads the header of a safetensors file: a length, then that much JSON."""
+
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any, BinaryIO
+
+LARGEST_HEADER = 100_000_000
+"""The format's own limit."""
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class BadFileError(Exception):
+    """The message completes a sentence that begins with the file's name."""
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    with open_regular(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        length = int.from_bytes(file.read(8), "little")
+        if size < 8:
+            raise BadFileError(f"is cut off: it has {size} bytes")
+        if length > LARGEST_HEADER:
+            raise BadFileError(f"is no safetensors file: it claims a header of {length} bytes")
+        if 8 + length > size:
+            raise BadFileError(f"is cut off inside its header, at {size} bytes")
+        header = _parse(file.read(length), "has a header that is not a JSON object")
+    try:
+        ends = [
+            entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
+        ]
+        needed = 8 + length + max(ends, default=0)
+    except (TypeError, KeyError, IndexError):
+        raise BadFileError("has a malformed header: a tensor lacks its offsets") from None
+    if size != needed:
+        problem = "is cut off" if size < needed else "is too long"
+        raise BadFileError(f"{problem}: it has {size} bytes, and its header describes {needed}")
+    return header
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with open_regular(path) as file:
+        data = file.read(LARGEST_HEADER + 1)
+    if len(data) > LARGEST_HEADER:
+        raise BadFileError("is larger than 100 MB")
+    return _parse(data, "is not a JSON object")
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file of the checkpoint, unless it only stands in for one."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # A FIFO would block for ever.
+            raise BadFileError("is not a regular file")
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise BadFileError("is a broken link" if path.is_symlink() else "is missing") from None
+    except (OSError, ValueError) as error:
+        raise BadFileError(f"cannot be read: {getattr(error, 'strerror', error)}") from None
+    if os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER:
+        file.close()
+        raise BadFileError("is a Git LFS pointer, not the file itself")
+    return file
+
+
+def _parse(data: bytes, complaint: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise BadFileError(complaint)
+    return value

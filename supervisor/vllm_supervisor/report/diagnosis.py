@@ -1,0 +1,29 @@
+"""A diagnosis, for people. Every line is safe to print."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_supervisor.text import printable
+
+_ATTACHED_LINES = 10
+_ACTIONS = {
+    "restart": "restart unchanged",
+    "degrade": "restart with safer settings",
+    "stop": "stop",
+}
+
+
+def describe(diagnosis: Mapping[str, Any]) -> list[str]:
+    if diagnosis["kind"] == "none":
+        return [printable(diagnosis["explanation"])]
+    when = f" during {diagnosis['phase']}" if diagnosis["phase"] else ""
+    where = f" (line {diagnosis['line']})" if diagnosis["line"] else ""
+    attached = (diagnosis["attachment"] or "").splitlines()[-_ATTACHED_LINES:]
+    rows = [
+        ("Fault", f"{diagnosis['kind']}{when}; response: {_ACTIONS[diagnosis['action']]}"),
+        ("Cause", f"{diagnosis['root_cause']}{where}"),
+        ("Why", diagnosis["explanation"]),
+        *(("Log" if index == 0 else "", line) for index, line in enumerate(attached)),
+        *(("Next" if index == 0 else "", step) for index, step in enumerate(diagnosis["advice"])),
+    ]
+    return [f"{name:<7}{printable(value)}" for name, value in rows]
