@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,14 +52,13 @@ def capture(name, scratch, port, words, act=None, unset=()):
     environ |= {"PYTHONPATH": str(Path(__file__).parent), "FAULT_SWITCH": str(scratch / "armed")}
     environ["PYTHONUNBUFFERED"] = "1"
     argv = ["vllm", "serve", *words.split(), "-O0", "--host=127.0.0.1", f"--port={port}"]
-    with (scratch / "output").open("w+", newline="") as output:
-        server = psutil.Popen(argv, env=environ, stdout=output, stderr=subprocess.STDOUT)
+    server = psutil.Popen(argv, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    with ThreadPoolExecutor() as threads:
+        output = threads.submit(server.stdout.read)  # To the end, which its helpers hold off.
         if act:
             wait_for(lambda: complete(port) == 200, timeout=300, every=1)
             act(server)
-        server.wait(300)
-        output.seek(0)
-        (LOGS / f"{name}.log").write_bytes(neutral(output.read(), scratch).encode())
+        (LOGS / f"{name}.log").write_bytes(neutral(output.result().decode(), scratch).encode())
 
 
 def main(scratch, port):

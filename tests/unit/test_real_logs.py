@@ -74,6 +74,7 @@ def as_vllm_json(line):
 SHAPES = {
     "as captured": str.encode,
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-le"),

@@ -79,6 +79,8 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     sample = head[:8192]
     if len(sample) - len(sample.translate(None, _CONTROL_BYTES)) > len(sample) / 25:
         raise UsageError(f"{name} is a binary file, not a log")
+    if is_whole and b"\n" not in head:
+        head = head.replace(b"\r", b"\n")
     yield unwrap(head.decode(errors="replace")).encode() if is_whole else head
     yield from (chunk.replace(b"\0", b"") for chunk in chunks)
 
