@@ -90,8 +90,8 @@ class Settings(BaseSettings):
     rare_fault_after: Duration = _setting(
         "24h", "A device fault after this much serving restarts unchanged."
     )
-    log_format: Annotated[Literal["auto", "console", "json"], BeforeValidator(str.lower)] = _setting(
-        "auto", "auto, console or json; auto is console on a terminal and JSON elsewhere."
+    log_format: Annotated[Literal["auto", "console", "json"], BeforeValidator(str.lower)] = (
+        _setting("auto", "auto, console or json; auto is console on a terminal and JSON elsewhere.")
     )
 
     @property

@@ -11,16 +11,19 @@ _SHORTEST_SECRET = 4
 _SECRET_VARIABLE = re.compile(
     r"(?:^|_)(?:API_?KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD|PASSWD)(?:_KEY)?$"
 )
+_SECRET_NAME = r"""
+    (?: api[-_]?key | (?:hf|access|auth|security)[-_]token | (?<=[?&'"])token | password
+      | secret(?:[-_]access)?(?:[-_]key)? | signature(?==) | credential(?==) )
+    ['"]? (?:=|:\ ?)
+"""
 _SECRET_SHAPE = re.compile(
-    r"""
-      (?P<url>://)(?:[^/\s@]{1,200}|[^/\s@:]{1,100}:(?!\d+/)[^\s@]{1,200})(?=@)
-    | (?P<bearer>\bBearer\ )[\w.~+/=-]+
-    | (?P<named>
-        (?: api[-_]?key | (?:hf|access|auth|security)[-_]token | (?<=[?&])token | password
-          | secret(?:[-_]access)?(?:[-_]key)? | signature(?==) | credential(?==) )
-        ['"]? (?:=|:\ ?|(?<=--api.key)\ |(?<=--hf.token)\ ) \[? ['"]?
-      ) (?!\[?redacted\]) [^\s'"&,}\]]+
-    | \b(?:hf_|sk-)[\w-]{16,}
+    rf"""
+      (?P<url>://) (?: [^/\s@]{{1,200}} | [^/\s@:]{{1,100}}:(?!\d+/)[^\s@]{{1,200}} ) (?=@)
+    | (?P<header>\bBearer\ |Authorization['"]?:\ ['"]?Basic\ ) [\w.~+/=-]+
+    | (?P<flag>--(?:api.key|hf.token)\ ) (?!-)\S+ (?:\ (?!-)\S+){{0,20}}
+    | (?P<list>{_SECRET_NAME}) \[ [^\]]{{0,1000}} \]
+    | (?P<value>{_SECRET_NAME} ['"]?) (?!\[redacted\]) [^\s'"&,}}\]]+
+    | \b(?:hf_|sk-)[\w-]{{16,}}
     """,
     re.VERBOSE | re.IGNORECASE,
 )

@@ -20,6 +20,9 @@ READY = "INFO:     Application startup complete."
 STREAM_BEGAN = 'INFO:     127.0.0.1:1 - "POST /v1/completions HTTP/1.1" 200 OK'
 WAITING = record("No available shared memory broadcast block found in 60 seconds.", level="INFO")
 BUSY, STILL = statistics(9.5), statistics(0.0)
+FATAL = record("EngineCore encountered a fatal error.")
+DIED = record("Worker proc VllmWorker-0 died unexpectedly (exit code: -9)")
+CAUGHT = traceback("ImportError: optional", process=WORKER, source="rocm.py:1")
 IN_WORKER = traceback(CUDA, process=WORKER)
 
 
@@ -49,6 +52,10 @@ IN_WORKER = traceback(CUDA, process=WORKER)
         ([record(f"{OOM[24:]}\nTraceback (most recent call last):")], OOM[24:]),
         ([f"my-collector 17| {CUDA}"], CUDA),
         ([DEAD], "vllm.v1.engine.exceptions.EngineDeadError"),
+        ([f"I thought it was {OOM[24:]}", FATAL, traceback("KeyError: 1")], "KeyError: 1"),
+        ([CAUGHT, IN_WORKER], CUDA),
+        ([CAUGHT, DIED], "Worker proc"),
+        ([READY, DIED, FATAL, DEAD, "KeyboardInterrupt"], "Worker proc"),
         # What the engine outlived, and what it did not.
         ([READY, traceback(OOM, process=WORKER), BUSY, BUSY, IN_WORKER], CUDA),
         ([READY, IN_WORKER, STREAM_BEGAN, BUSY, STILL, TIMEOUT], CUDA),
@@ -95,6 +102,13 @@ def test_interleaved_tracebacks_keep_their_own_frames():
         [record(f"A note\r{CUDA}", API, "INFO")],
         ['  File "/lib/a.py", line 1, in f', '    raise RuntimeError("CUDA error: out of memory")'],
         [READY, "INFO:     Shutting down", DEAD],
+        [READY, CAUGHT, STREAM_BEGAN],
+        [
+            READY,
+            traceback("KeyError: 1", process=WORKER),
+            record("Invocation of add method failed"),
+        ],
+        ["W0102 03:04:05.600000 7 torch/_inductor/codecache.py:1] EOFError: Ran out of input"],
         [BANNER, traceback("KeyError: 1"), CAUSED, traceback("KeyboardInterrupt: terminated")],
         [WAITING, WAITING, WAITING, record("torch.compile took 200 s", level="INFO")],
         [READY, *(statistics(0.0, cache=used) for used in (1.0, 2.0, 3.0, 4.0))],
@@ -128,6 +142,33 @@ def test_an_error_that_a_stalled_start_lived_through_is_no_reason_to_give_up():
     stalled = Symptom(Reason.STARTUP_STALLED, "no output")
     assert not diagnose(traceback("ImportError: x")).curable
     assert diagnose(traceback("ImportError: x"), symptom=stalled).curable
+
+
+@pytest.mark.parametrize(
+    ("error", "frame"),
+    [
+        ("HfHubHTTPError: Server error '503 Service Unavailable'", "huggingface_hub/utils.py:get"),
+        ("OSError: Consistency check failed", "huggingface_hub/file_download.py:http_get"),
+        ("_pickle.UnpicklingError: invalid load key", "torch/_inductor/codecache.py:load"),
+        (
+            "ImportError: /.triton/cache/a.so: cannot open shared object",
+            "triton/runtime/build.py:f",
+        ),
+        ("RuntimeError: Error 802: system not yet initialized", "torch/cuda/a.py:f"),
+        ("torch.distributed.DistNetworkError: Cannot assign requested address", "a.py:f"),
+        (
+            f"{OOM} GPU 0 has a total capacity of 80.00 GiB. Of the allocated memory 6.10 GiB",
+            "vllm/linear.py:create_weights",
+        ),
+    ],
+)
+def test_what_may_pass_by_itself_is_curable(error, frame):
+    found = diagnose(traceback(error, frame))
+    assert (found.kind != "engine_crash", found.curable) == (True, True)
+
+
+def test_an_exception_that_was_caught_and_logged_is_no_reason_to_give_up():
+    assert diagnose(CAUGHT).curable
 
 
 def test_several_launches():

@@ -46,6 +46,10 @@ def declared(method):
         ({f"{DOWN}.weight": ("U8", [8192, 1])}, declared("bitsandbytes")),
         ({f"{DOWN}.weight": ("F8_E4M3", [64, 256])}, declared("fp8")),
         ({f"{DOWN}.weight": ("U8", [64, 128])}, {"text_config": declared("modelopt")}),
+        (
+            {f"{DOWN}.weight": ("U8", [64, 128])},
+            {"quantization_config": {"quantization": {"quant_algo": "NVFP4"}}},
+        ),
         ({f"{DOWN}_blocks": ("U8", [4, 64, 8, 16])}, declared("mxfp4")),
     ],
 )
@@ -60,7 +64,9 @@ def test_sound_without_a_word_in_the_config(tmp_path):
     assert check(tmp_path).kind == "none"
 
 
-@pytest.mark.parametrize("files", [["m.gguf"], ["params.json", "consolidated.safetensors"]])
+@pytest.mark.parametrize(
+    "files", [["m.gguf"], ["adapter_config.json"], ["params.json", "consolidated.safetensors"]]
+)
 def test_other_formats_need_no_config(tmp_path, files):
     for name in files:
         write_safetensors(tmp_path / name, PLAIN)

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 
 from vllm_supervisor.cli.parser import Parser
 from vllm_supervisor.core.remedies import first_action
+from vllm_supervisor.diagnosis.explain import without_secrets
 from vllm_supervisor.diagnosis.reader import LogReader
 from vllm_supervisor.host import checkpoint
 from vllm_supervisor.host.saved_log import read_log
@@ -22,7 +23,9 @@ def diagnose(words: list[str]) -> int:
     parser = Parser("diagnose", "Name the cause of the last failure in a saved vLLM log.")
     parser.add_argument("file", nargs="?", help="the log; - or nothing reads standard input")
     options = parser.parse_args(words)
-    if options.file is None and sys.stdin.isatty():
+    if options.file in {None, "-"} and (
+        sys.stdin is None or (options.file is None and os.isatty(0))
+    ):
         raise UsageError("diagnose: name a log file, or pipe one in")
 
     reader = LogReader(secrets_in(os.environ))
@@ -32,6 +35,9 @@ def diagnose(words: list[str]) -> int:
     if last.kind is Kind.NONE and others:
         last, count = others.pop(), count - 1
         last = replace(last, explanation=f"{last.explanation} A later launch shows no failure.")
+    elif last.kind is Kind.NONE and not reader.saw_vllm:
+        hint = "No line of it looks like vLLM's: is it the right file, with both output streams?"
+        last = replace(last, explanation=f"{last.explanation} {hint}")
     _show(last, options.json, others, count)
     return ExitCode.OK
 
@@ -47,7 +53,7 @@ def check(words: list[str]) -> int:
 
     path = checkpoint.locate(options.model, os.environ, options.revision, options.download_dir)
     found = checkpoint.check(path) if path else checkpoint.not_found(options.model)
-    _show(found, options.json)
+    _show(without_secrets(found, secrets_in(os.environ)), options.json)
     return ExitCode.OK if found.kind is Kind.NONE else ExitCode.INCURABLE
 
 

@@ -1,13 +1,15 @@
 """Chooses, among the errors of one failure, the one that caused the others."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_supervisor.diagnosis import markers
 from vllm_supervisor.diagnosis.errors import Chain, Error, Form
 from vllm_supervisor.diagnosis.rules import BY_PLACE, classify
 from vllm_supervisor.diagnosis.rules.rule import Rule, Weight
 from vllm_supervisor.vocabulary import Kind
+
+_PROSE = re.compile(r"\b(?:I|[Ww]e|[Mm]y|maybe|anyone|[Tt]hanks)\b(?![/:])|\?$")
 
 
 class Cause(NamedTuple):
@@ -35,6 +37,11 @@ def choose(errors: Sequence[Error]) -> Cause | None:
             continue
         chains.setdefault(error.chain, []).append(Cause(error, classify(error)))
     causes = [min(links, key=_rank_in_chain) for links in chains.values()]
+    # Beside an exception that is known to be fatal, prose and caught exceptions say nothing.
+    if any(cause.error.is_announced and not cause.is_consequence for cause in causes):
+        causes = [cause for cause in causes if not _may_be_prose(cause)]
+    if any(c.weight is not Weight.WRAPPER and not c.error.is_merely_logged for c in causes):
+        causes = [cause for cause in causes if not cause.error.is_merely_logged]
     certain = [cause for cause in causes if cause.weight is Weight.CAUSE]
 
     # Broken hardware shows as all sorts of errors before the driver names it.
@@ -47,7 +54,9 @@ def choose(errors: Sequence[Error]) -> Cause | None:
     if first.weight is None and "Worker" not in first.error.record.process:
         certain = [cause for cause in certain if "Worker" in cause.error.record.process]
     elif first.weight is None:
-        certain = []
+        # A worker that announces another failure has outlived its first.
+        worker = first.error.record.process
+        certain = [c for c in certain if c.error.is_announced and c.error.record.process == worker]
     return _best_told(certain[0], certain) if certain else first
 
 
@@ -64,9 +73,14 @@ def _rank_in_log(cause: Cause) -> int:
     """Equals keep their order, so the first real failure wins."""
     if cause.is_consequence:
         return 3 if cause.weight is Weight.ECHO else 4
-    error = cause.error
-    is_fatal = error.in_engine or markers.ANNOUNCEMENT.match(error.chain.lead)
-    return 1 if cause.rule or is_fatal else 2
+    return 1 if cause.rule or cause.error.in_engine or cause.error.is_announced else 2
+
+
+def _may_be_prose(cause: Cause) -> bool:
+    """Native errors have no tag either, but they are not written in the first person."""
+    record = cause.error.record
+    is_untagged_line = cause.error.form is Form.LINE and not (record.process or record.level)
+    return is_untagged_line and bool(_PROSE.search(record.message))
 
 
 def _best_told(first: Cause | None, certain: Sequence[Cause]) -> Cause | None:

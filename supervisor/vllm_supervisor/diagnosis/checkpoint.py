@@ -6,6 +6,7 @@ A finding must be certain: a false alarm on a sound checkpoint would teach peopl
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from vllm_supervisor.diagnosis.explain import LONGEST_CAUSE, plain
@@ -15,6 +16,7 @@ from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase
 _INTEGER_TYPES = {"U8", "I8", "U16", "I16", "U32", "I32"}
 _PLAIN_TYPES = {"F16", "BF16", "F32"}
 _PACKED_NAMES = (".qweight", ".weight_packed", "_proj_blocks")
+_QUANTIZATION_KEYS = ("quant_method", "quant_algo", "config_groups", "load_in_4bit", "load_in_8bit")
 _LAYER = re.compile(r"model\.layers\.(\d{1,6})\.")
 # The families whose tensor names and shapes follow from config.json in the same way.
 _DENSE = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite"}
@@ -92,8 +94,8 @@ def _packing(inventory: Inventory) -> Diagnosis | None:
     width = (text_config if isinstance(text_config, dict) else config).get("intermediate_size")
     bits = None
     if ".mlp.down_proj.weight" in tensor.name and isinstance(width, int) and width > 0:
-        bits = int(tensor.dtype[1:]) * tensor.shape[-1] / width
-    packed = f"{bits:.0f}-bit weights" if bits in PACKED_BITS else "weights"
+        bits = Fraction(int(tensor.dtype[1:]) * tensor.shape[-1], width)
+    packed = f"{bits}-bit weights" if bits in PACKED_BITS else "weights"
 
     declared_by_mlx = isinstance(config.get("quantization"), dict)
     if tensor.dtype == "U32":
@@ -114,19 +116,13 @@ def _packing(inventory: Inventory) -> Diagnosis | None:
     )
 
 
-def _declares_quantization(config: Mapping[str, Any]) -> bool:
+def _declares_quantization(config: Mapping[str, Any], depth: int = 4) -> bool:
     """MLX writes a quantization_config too, but with nothing but bits, a group size and a mode."""
-    for key, value in config.items():
-        if not isinstance(value, dict):
-            continue
-        if key in {"quantization_config", "compression_config", "quantization"}:
-            if any(name in value for name in ("quant_method", "quant_algo", "config_groups")):
-                return True
-            if "load_in_4bit" in value or "load_in_8bit" in value:
-                return True
-        elif key.endswith("_config") and _declares_quantization(value):
-            return True
-    return False
+    return any(key in config for key in _QUANTIZATION_KEYS) or any(
+        isinstance(value, dict) and _declares_quantization(value, depth - 1)
+        for value in config.values()
+        if depth
+    )
 
 
 def _contradictions(inventory: Inventory) -> Iterator[Diagnosis]:

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from vllm_supervisor.diagnosis import markers
 from vllm_supervisor.diagnosis.records import Record
 
 _MOST_FRAMES = 60
@@ -62,6 +63,17 @@ class Error:
     @property
     def is_exception(self) -> bool:
         return self.form is Form.EXCEPTION
+
+    @property
+    def is_announced(self) -> bool:
+        return bool(markers.ANNOUNCEMENT.match(self.chain.lead))
+
+    @property
+    def is_merely_logged(self) -> bool:
+        """Whether it is a traceback of some code that caught it, and perhaps went on."""
+        source = self.record.source
+        is_fatal = self.is_announced or not source or markers.FATAL_SOURCE.search(source)
+        return self.form is not Form.LINE and not is_fatal
 
     @property
     def in_engine(self) -> bool:

@@ -25,6 +25,8 @@ _NATIVE_PREFIX = re.compile(
 # These can only happen during a start, so the message itself shows the phase.
 _AT_START = {Kind.KV_CACHE_TOO_SMALL, Kind.GPU_MEMORY_BUSY, Kind.PORT_IN_USE, Kind.INVALID_CONFIG}
 _AT_START |= {Kind.MODEL_UNAVAILABLE, Kind.MODEL_UNSUPPORTED, Kind.WEIGHT_MISMATCH}
+_CAPACITY = re.compile(r"total capac\w+ of (\d+\.?\d*) GiB")
+_ALLOCATED = re.compile(r"(?:this process has|Of the allocated memory) (\d+\.?\d*) ([GM])iB")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
 
@@ -38,7 +40,8 @@ def diagnose(launch: LaunchLog, symptom: Symptom | None, secrets: Collection[str
         found = _from_symptom(symptom, phase, launch.symptom_line)
     elif cause:
         found = _from_cause(cause, phase, launch.facts, secrets)
-        if symptom and symptom.reason in _STANDSTILLS:  # The process lived on after that line.
+        # Give up only on an error that is known to have ended the launch.
+        if cause.error.is_merely_logged or (symptom and symptom.reason in _STANDSTILLS):
             found = replace(found, curable=True)
     else:
         found = plain(Kind.NONE, phase, None)
@@ -101,6 +104,10 @@ def _from_cause(
             advice=_filled(rule.advice, facts) or found.advice,
             curable=found.curable if rule.curable is None else rule.curable,
         )
+    if cause.kind is Kind.GPU_OOM and _held_by_others(cause.error.text):
+        says = "The device ran out of memory, and this process held under half of it."
+        advice = ("Look for another process on the device.", *found.advice)
+        return replace(found, explanation=says, advice=advice, curable=True)
     account = None
     if cause.kind is Kind.WEIGHT_MISMATCH:
         account = shapes.account_for(cause.error, facts)
@@ -111,6 +118,13 @@ def _from_cause(
             ("""Start with --compilation-config '{"cudagraph_mode": "PIECEWISE"}'.""",),
         )
     return replace(found, explanation=account[0], advice=account[1]) if account else found
+
+
+def _held_by_others(text: str) -> bool:
+    total, ours = _CAPACITY.search(text), _ALLOCATED.search(text)
+    if total is None or ours is None:
+        return False
+    return float(ours[1]) / (1024 if ours[2] == "M" else 1) < float(total[1]) / 2
 
 
 def _filled(sentences: Iterable[str], facts: Facts) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ class LaunchLog:
         self._errors: list[Error] = []
         self._announcements: list[Error] = []
         self._standstill: list[Error] = []
-        self._last_work = 0
+        self._last_work = self._sifted_at = 0
         self._stopped_at: int | None = None
 
     @property
@@ -62,6 +62,8 @@ class LaunchLog:
         if record.level in _QUIET_LEVELS and "exited unexpectedly" not in message:
             return False
 
+        if markers.CALL_FAILED.match(message) and not self._announced(markers.SERVING_FAILED):
+            self.forget_before(position)
         found = self._tracebacks.feed(stream, record, line, position)
         if isinstance(found, Error):
             return self._keep_error(found)
@@ -92,7 +94,7 @@ class LaunchLog:
                 return cause
         if len(self._standstill) >= _REPEATS_OF_A_STANDSTILL:
             return Cause(self._standstill[0], STANDSTILL)
-        if self.stop_asked:
+        if self._stopped_at is not None and not self._died_before(self._stopped_at):
             return None
         announced = (error for error in self._announcements if error.record.level)
         return cause or next((Cause(error, CAUSE_NOT_SHOWN) for error in announced), None)
@@ -105,6 +107,9 @@ class LaunchLog:
         if began or self.start_failed or any(map(markers.STARTUP_FRAME.search, frames)):
             return Phase.STARTUP
         return Phase.SERVING if any(map(markers.SERVING_FRAME.search, frames)) else None
+
+    def _died_before(self, position: int) -> bool:
+        return any(error.position < position for error in self._announcements)
 
     def _announced(self, pattern: re.Pattern[str]) -> bool:
         return any(pattern.match(error.record.message) for error in self._announcements)
@@ -145,9 +150,11 @@ class LaunchLog:
         elif markers.SERVING.match(message):
             self._begin_serving(position)
             if markers.REQUEST_SUCCEEDED.match(message):
-                self._forget_front_errors()
+                self._forget_front_errors(position)
         elif markers.SIGNALLED.match(message) or (
-            markers.SHUTTING_DOWN.match(message) and not self.alarmed
+            markers.SHUTTING_DOWN.match(message)
+            and self.phase(None) is not Phase.STARTUP
+            and not self.alarmed
         ):
             self.note_stop(position)
         elif not self.serving:
@@ -176,18 +183,25 @@ class LaunchLog:
         # A statistics line covers the ten seconds before it, so it clears only what is older
         # than the line before.
         self.forget_before(self._last_work)
-        self._forget_front_errors()
+        self._forget_front_errors(position)
         self._standstill.clear()
         self._last_work = position
 
-    def _forget_front_errors(self) -> None:
+    def _forget_front_errors(self, position: int) -> None:
         """A stream's 200 is logged before the engine does anything, so it clears little."""
-        if not self._announcements:
-            self._errors[:] = [
-                error
-                for error in self._errors
-                if error.in_engine or not error.is_exception or classify(error)
-            ]
+
+        def may_be_fatal(error: Error) -> bool:
+            if error.position < self._sifted_at:
+                return True
+            return not error.is_merely_logged and (error.in_engine or bool(classify(error)))
+
+        if (
+            self._errors
+            and not self._announcements
+            and self._errors[-1].position >= self._sifted_at
+        ):
+            self._errors[:] = filter(may_be_fatal, self._errors)
+            self._sifted_at = position
 
     def _note_standstill(self, record: Record, line: int, position: int) -> None:
         # In a long prefill the statistics differ, in their cache usage.

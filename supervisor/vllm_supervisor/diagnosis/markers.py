@@ -40,11 +40,21 @@ ANNOUNCEMENT = re.compile(
 )
 """Says that the traceback which follows is fatal."""
 
+FATAL_SOURCE = re.compile(
+    r"(?:core|executor\w*|engine|registry|worker_base|worker_utils|async_llm|launcher|api_server)"
+    r"(?:\.py:|$)"
+)
+"""The modules that log an exception on their way out. The others log one and carry on."""
+CALL_FAILED = re.compile(r"Invocation of \w+ method failed")
+"""The engine has caught a worker's exception, as when an adapter does not load."""
+
 SIGNALLED = re.compile(
     r"(?:\[shutdown\] )?API server: shutdown triggered|.{0,60}received signal=SIGINT"
     r"|KeyboardInterrupt|Received (?:signal )?SIG(?:INT|TERM)"
 )
-SHUTTING_DOWN = re.compile(r"Shutting down(?: FastAPI HTTP server\.)?$")
+SHUTTING_DOWN = re.compile(
+    r"Shutting down(?: FastAPI HTTP server\.)?$|.{0,60}received signal=SIGTERM"
+)
 """Follows a signal, but a death too."""
 
 # A traceback that the process goes on after.
@@ -54,6 +64,7 @@ SURVIVED_LEAD = re.compile(
     r"|An error occurred in `transformers` while applying"
     r"|Failed to (?:advance FSM|compile.*grammar)"
     r"|Task exception was never retrieved|--- Logging error|Invocation of \w+ method failed"
+    r"|Failed to load plugin|Error saving model info cache"
     r"|Unexpected error (?:pre-?processing|during chat)|Failed to import Triton kernels"
     r"|Error retrieving (?:safetensors|file list)|Exception in thread .*usage"
 )

@@ -25,6 +25,7 @@ class LogReader:
         self.failures: deque[Diagnosis] = deque(maxlen=MOST_FAILURES)
         """The latest failures of earlier launches."""
         self.failure_count = 0
+        self.saw_vllm = False
         self._secrets = secrets
         self._one_launch = one_launch
         self._line = 1
@@ -54,6 +55,7 @@ class LogReader:
 
     def _take(self, stream: str, record: Record) -> bool:
         self.position += 1
+        self.saw_vllm |= bool(record.process or record.level)
         if record.process == SUPERVISOR:
             if not self._one_launch:
                 self._take_event(record)

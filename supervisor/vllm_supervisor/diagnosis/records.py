@@ -42,6 +42,7 @@ _PREFIX = re.compile(rf"(?:{_TAG}|(?P<rank>\[rank\d+\]):) ?|(?:{_TRANSPORT})(?: 
 _HEADER = re.compile(
     rf"{_LEVEL}(?: \d\d-\d\d {_CLOCK} {_SOURCE} ?|: +|:(?=[\w.]+:)| +(?:\[[\w./]+:\d+\] )?(?!\d))"
     r"|\[(?P<bracketed>DEBUG|INFO|WARNING)\] ?"
+    rf"|(?P<glog>[VIW])\d{{4}} {_CLOCK} \d+ [\w./-]+:\d+\] ?"
 )
 _RECORD_START = re.compile(
     r"[(\[][A-Za-z][\w:.-]{0,60}(?: rank=\d+)? pid=\d+[,)\]]|\[rank\d+\]:"
@@ -55,7 +56,7 @@ _HEADLESS_LINE = re.compile(
 )
 _EXCEPTION_AFTER_FRAME = re.compile(r" (?=(?:[\w.]{0,200}(?:Error|Exception|Interrupt))(?:: | *$))")
 # What a client chose, and vLLM logged. It may hold anything, whole forged records too.
-_QUOTATION = re.compile(r"Error with model .{0,8000}?(?:code=\d{3}\)?|$)")
+_QUOTATION = re.compile(r"Error with model (?:.{0,2000}?code=\d{3}\)?|.*)")
 _REQUEST_LOG = re.compile(r"(?:^|/)(?:request_)?logger\.py:")
 _MOST_PREFIXES = 8
 
@@ -73,12 +74,13 @@ def _parse(text: str, depth: int) -> list[Record]:
         return inner
     if first.message.startswith(f"[{SUPERVISOR}]"):
         return []
-    if _REQUEST_LOG.search(first.source) and len(text) < LONGEST_MESSAGE:
+    quotes_a_client = _REQUEST_LOG.search(first.source) or _QUOTATION.match(first.message)
+    if quotes_a_client and len(text) < LONGEST_MESSAGE:
         return []
     if "Error with model" in first.message:
         first = first._replace(message=_QUOTATION.sub("Error with model", first.message))
     records = list(_unglue(first))
-    is_collapsed = len(records) > 1 or not first.level
+    is_collapsed = len(records) > 1 or not first.source
     if is_collapsed or first.level == "ERROR":
         records = [part for record in records for part in _split_headless(record)]
     return [r if len(r.message) <= LONGEST_MESSAGE else _shortened(r) for r in records]
@@ -96,7 +98,11 @@ def _strip_prefixes(text: str, process: str = "") -> Record:
             break
         at, process = prefix.end(), prefix["tag"] or process or prefix["rank"] or ""
     if header := _HEADER.match(text, at):
-        level = header["level"] or header["bracketed"]
+        level = (
+            header["level"]
+            or header["bracketed"]
+            or ("WARNING" if header["glog"] == "W" else "DEBUG")
+        )
         return Record(text[header.end() :].lstrip("|+ "), process, level, header["source"] or "")
     return Record(text[at:].lstrip(), process)
 

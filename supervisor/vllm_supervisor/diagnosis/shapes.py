@@ -69,6 +69,12 @@ def _packed(expected: int, found: int, facts: Facts) -> Account | None:
     bits = ratio * 32
     if bits in PACKED_BITS and quantization == "None":
         is_named = "mlx" in str(facts.get("model", "")).lower()
+        if not is_named and bits in {2, 4, 8}:  # A wrong count of heads gives such ratios too.
+            return (
+                f"{seen}. {found}/{expected} is {bits}/32, which fits {bits}-bit weights packed in "
+                "uint32, as in an MLX checkpoint. It also fits a config.json of another model.",
+                ("Run `vllm-supervisor check MODEL` to tell which.", _PARALLELISM_WILL_NOT_HELP),
+            )
         verdict = "as the model's name confirms" if is_named else "most likely"
         return (
             f"{seen}. {found}/{expected} is {bits}/32, which fits {bits}-bit weights packed in "

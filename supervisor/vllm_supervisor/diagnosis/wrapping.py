@@ -3,6 +3,8 @@
 import re
 from itertools import pairwise
 
+from vllm_supervisor.diagnosis.records import LONGEST_MESSAGE
+
 _WIDTHS = range(50, 251)
 _OWN_LINE = re.compile(
     r"[(\[][\w:.-]+(?: rank=\d+)? pid=|\[rank\d|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?: \d\d-|: )"
@@ -36,7 +38,9 @@ def unwrap(text: str) -> str:
 
 
 def _continues(start: str, line: str) -> bool:
-    if _ENDS_IN_PREFIX.search(start):
+    if len(start) > LONGEST_MESSAGE:
+        return False
+    if _ENDS_IN_PREFIX.search(start[-40:]):
         return bool(line) and "pid=" not in line
     shares_a_prefix = line[:6] == start[:6]
     return not (shares_a_prefix or _OWN_LINE.match(line))

@@ -1,5 +1,6 @@
 """Finds a checkpoint on disk and checks it, reading only its config, index and headers."""
 
+import fnmatch
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,8 +13,13 @@ from vllm_supervisor.host.safetensors import BadFileError, open_regular, read_he
 from vllm_supervisor.vocabulary import Diagnosis, Kind
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?")
-_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
+_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-0*(\d{1,4})\.safetensors)")
 _OTHER_FORMATS = {".bin", ".pt", ".pth", ".gguf", ".tensors"}
+_OTHER_LAYOUTS = {
+    "adapter_config.json": "a LoRA adapter, for --lora-modules",
+    "model_index.json": "a Diffusers pipeline",
+    "model-rank-*": "a checkpoint split by rank, for --load-format sharded_state",
+}
 # vLLM and its plugins also take the quantisation from these.
 _QUANTIZATION_FILES = (
     "hf_quant_config.json",
@@ -77,10 +83,14 @@ def _check_file(path: Path) -> Diagnosis:
 def _check_folder(folder: Path) -> Diagnosis:
     names = sorted(entry.name for entry in folder.iterdir())
     # vLLM prefers Mistral's own format where a repository has both.
-    is_mistral = "params.json" in names and any(n.startswith("consolidated") for n in names)
+    is_mistral = "params.json" in names and bool(fnmatch.filter(names, "consolidated*.safetensors"))
     others = [name for name in names if Path(name).suffix in _OTHER_FORMATS]
+    for marker, what in _OTHER_LAYOUTS.items():
+        if fnmatch.filter(names, marker) and ("config.json" not in names or "*" in marker):
+            return _sound(f"This is {what}, which the check does not read.")
+    has_own_config = "params.json" in names or any(name.endswith(".gguf") for name in others)
     config = {}
-    if not is_mistral and ("config.json" in names or not any(".gguf" in n for n in others)):
+    if not is_mistral and ("config.json" in names or not has_own_config):
         with _reading(folder / "config.json"):
             config = read_json(folder / "config.json")
 

@@ -15,6 +15,7 @@ RULES: tuple[Rule, ...] = (
     *device.HARDWARE,
     *memory.RULES,
     *setup.PORTS,
+    *device.DAMAGED_CACHES,
     *setup.ENVIRONMENT,
     *device.FAULTS,
     *device.GRAPHS,

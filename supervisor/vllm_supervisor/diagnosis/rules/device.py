@@ -99,6 +99,27 @@ OTHER_DRIVER_ERRORS = (
     ),
 )
 
+_COMPILING = any_of(
+    r"torch/_dynamo/(?:convert_frame|symbolic_convert)|torch/_inductor/(?:compile_fx|codecache)",
+    r"triton/(?:compiler/|runtime/(?:build|cache))|(?:flashinfer|aiter)/jit/|cpp_extension\.py",
+    innermost(r"vllm/compilation/(?:compiler_interface|caching)|standalone_compile"),
+)
+
+# The same messages mean a broken checkpoint or installation anywhere else.
+DAMAGED_CACHES = (
+    Rule(
+        Kind.COMPILE_FAILURE,
+        any_of(
+            r"UnpicklingError|EOFError|JSONDecodeError|PytorchStreamReader|deserializing header",
+            r"(?:cache|triton|torchinductor).{0,300}(?:cannot open shared|too short|invalid ELF)",
+            r"No such file.{0,300}(?:cache|triton|torchinductor)|Stale file handle",
+        ),
+        frames=_COMPILING,
+        says="A file in a compiler's cache is missing or damaged. Likely two launches share the "
+        "cache, or one was killed while writing to it.",
+    ),
+)
+
 COMPILERS = (
     Rule(
         Kind.COMPILE_FAILURE,
@@ -143,13 +164,7 @@ BY_PLACE = (
     Rule(
         Kind.COMPILE_FAILURE,
         "",
-        frames=any_of(
-            r"torch/_dynamo/(?:convert_frame|symbolic_convert)",
-            r"torch/_inductor/(?:compile_fx|codecache)",
-            r"triton/(?:compiler/|runtime/(?:build|cache))|(?:flashinfer|aiter)/jit/",
-            r"cpp_extension\.py",
-            innermost(r"vllm/compilation/(?:compiler_interface|caching)|standalone_compile"),
-        ),
+        frames=_COMPILING,
     ),
     Rule(
         Kind.GRAPH_CAPTURE,

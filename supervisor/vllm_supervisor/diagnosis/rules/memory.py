@@ -120,7 +120,8 @@ RULES = (
         _DEVICE_OOM,
         frames=r":(?:create_weights|initialize_model|load_weights|process_weights_after_loading)\b",
         curable=False,
-        says="The device ran out of memory while the weights were loading: they do not fit.",
+        says="The device ran out of memory while the weights were loading, so most likely they do "
+        "not fit.",
         advice=(
             "Spread the model with a larger --tensor-parallel-size, or use a quantised checkpoint.",
             "If it should fit, look for another process on the device.",

@@ -12,7 +12,8 @@ _NETWORK = any_of(
     r"Name or service not known|Network is unreachable|Connect(?:ion)?(?:Error|Timeout)",
     r"ReadTimeout",
     r"Read timed out|ProxyError|SSLError|IncompleteRead|ChunkedEncodingError|RemoteProtocolError",
-    r"\b(?:429|5\d\d) (?:Client|Server) Error|Too Many Requests|Connection (?:reset|refused)",
+    r"\b(?:429|5\d\d) (?:Client|Server) Error|Server error '5\d\d",
+    r"Too Many Requests|Connection (?:reset|refused)",
 )
 
 
@@ -40,7 +41,7 @@ UNAVAILABLE = (
         any_of(
             r"Repository ?Not ?Found|Revision ?Not ?Found|HFValidationError|Repo id must",
             r"not a local folder and is not a valid model|is not a valid git identifier",
-            r"Invalid repository ID or local directory|Incorrect path_or_model_id",
+            r"Incorrect path_or_model_id",
         ),
         says="No such model was found. The hub answers the same for a private repository, and a "
         "path that does not exist is taken for a repository's name.",
@@ -54,7 +55,7 @@ UNAVAILABLE = (
         any_of(
             r"Error while deserializing header|MetadataIncompleteBuffer|incomplete metadata",
             r"HeaderToo(?:Large|Small)|InvalidHeader(?:Deserialization|Length)|invalid load key",
-            r"PytorchStreamReader failed|Consistency check failed|is not a valid JSON file",
+            r"PytorchStreamReader failed|is not a valid JSON file",
             r"referenced in index but missing|GGUF magic invalid|git-lfs installed",
         ),
         bare=True,
@@ -66,7 +67,6 @@ UNAVAILABLE = (
         Kind.MODEL_UNAVAILABLE,
         any_of(
             r"OfflineModeIsEnabled|outgoing traffic has been disabled",
-            r"Cannot find any model weights",
             r"does not appear to have a file named|no config file found|No supported config format",
             r"no file named \S+ found",
             r"Can't load (?:tokenizer|the configuration|\w+ processor) (?:for|of)",
@@ -75,6 +75,7 @@ UNAVAILABLE = (
         ),
     ),
     _network(r"couldn't connect to '|LocalEntryNotFoundError|CAS service error|error downloading"),
+    _network(r"Consistency check failed|client has been closed", frames=_HUB_CLIENT),
     _network(rf"(?:{_NETWORK}).{{0,300}}(?:huggingface|hf\.co|hf-mirror|modelscope)"),
     _network(rf"host='[\w.-]*(?:huggingface|hf)[\w.-]*'.{{0,40}}(?:{_NETWORK})"),
     _network(_NETWORK, frames=_HUB_CLIENT),
@@ -90,6 +91,14 @@ UNAVAILABLE = (
         frames=_HUB_CLIENT,
         weight=Weight.VAGUE,
     ),
+    # vLLM says these whatever kept it from the files, a hub that is down included.
+    Rule(
+        Kind.MODEL_UNAVAILABLE,
+        r"Invalid repository ID or local directory|Cannot find any model weights with `[^/.~]",
+        weight=Weight.VAGUE,
+        curable=True,
+    ),
+    Rule(Kind.MODEL_UNAVAILABLE, r"Cannot find any model weights"),
 )
 
 WEIGHTS = (

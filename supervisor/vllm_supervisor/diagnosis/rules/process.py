@@ -10,7 +10,7 @@ STANDSTILL = Rule(
     "",
     weight=Weight.VAGUE,
     says="The log ends with repeated reports of no progress. That is most likely a "
-    "hang, though a very long compilation looks the same.",
+    "hang, though a very long compilation or prefill looks the same.",
 )
 
 CAUSE_NOT_SHOWN = Rule(

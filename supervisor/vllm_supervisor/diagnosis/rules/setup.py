@@ -15,6 +15,15 @@ PORTS = (
 ENVIRONMENT = (
     Rule(
         Kind.ENVIRONMENT,
+        r"system not yet initialized",
+        curable=True,
+        says="CUDA is not ready. On an NVSwitch machine, the fabric manager is likely not up yet.",
+        advice=(
+            "Check `systemctl status nvidia-fabricmanager`; its version must be the driver's.",
+        ),
+    ),
+    Rule(
+        Kind.ENVIRONMENT,
         any_of(
             r"NVIDIA driver on your system is too old|driver version is insufficient",
             r"unsupported display driver|forward compatibility was attempted|unsupported toolchain",
@@ -37,7 +46,7 @@ ENVIRONMENT = (
         any_of(
             r"Failed to infer device type|No (?:CUDA|HIP) GPUs are available",
             r"Found no NVIDIA driver",
-            r"no (?:CUDA|ROCm)-capable device|Torch not compiled with|system not yet initialized",
+            r"no (?:CUDA|ROCm)-capable device|Torch not compiled with",
             r"CUDA (?:driver initialization failed|unknown error)|error from cudaGetDeviceCount",
             r"NVMLError_(?:LibraryNotFound|DriverNotLoaded|Unknown)|Failed to initialize NVML",
             r"Device string must not be empty|No XPU devices|Unable to initialize backend 'tpu'",
@@ -93,6 +102,21 @@ ENVIRONMENT = (
 CONFIG = (
     Rule(
         Kind.INVALID_CONFIG,
+        r"exceeds the total number of available|Cannot provide a placement group",
+        curable=True,
+        says="The Ray cluster has fewer free devices than the parallel sizes ask for. A node may "
+        "not have joined yet.",
+        advice=("Compare `ray status` with the tensor and pipeline parallel sizes.",),
+    ),
+    Rule(
+        Kind.INVALID_CONFIG,
+        r"Cannot assign requested address",
+        frames=r":(?:create_server_socket|setup_server)\b",
+        curable=True,
+        says="--host is not an address of this machine, or its interface is not up yet.",
+    ),
+    Rule(
+        Kind.INVALID_CONFIG,
         r"^(?:vllm(?: serve)?|\w+\.py|python\S* -m \S+): error: ",
         bare=True,
         says="vLLM's argument parser refused the command line.",
@@ -114,7 +138,7 @@ CONFIG = (
     Rule(
         Kind.INVALID_CONFIG,
         any_of(
-            r"larger than the number of available GPUs|exceeds the total number of available",
+            r"larger than the number of available GPUs",
             r"invalid device ordinal|local rank \d+ is out of bounds|more GPUs than available",
             r"Duplicate GPU detected|must be less than or equal to the number of visible devices",
         ),
@@ -145,7 +169,7 @@ CONFIG = (
             r"chat template .{0,300}path",
             r"Bfloat16 is only supported on|is not supported for quantization method",
             r"Unknown load_format",
-            r"Cannot assign requested address|Invalid value '.{0,80}' for VLLM_",
+            r"Invalid value '.{0,80}' for VLLM_",
             r"VLLM_PORT .{0,80}URI",
             r"unexpected keyword argument.{0,80}EngineArgs|EngineArgs.{0,40}unexpected keyword",
         ),
