@@ -24,7 +24,7 @@ run: $(INSTALLED) $(CPU_INSTALLED)
 endif
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 $(ARGS)
 
 test-real: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)

@@ -32,6 +32,15 @@ def test_awkward_output_arrives_byte_for_byte_on_its_own_stream(rig):
     assert supervisor.event("stop_asked")  # On a line of its own, after the bar.
 
 
+def test_a_flood_of_tiny_lines_holds_nothing_up_and_hides_no_fault(rig):
+    supervisor = rig.serve(stdout=subprocess.DEVNULL)
+    supervisor.serving()
+    emit(rig, stdout=b"y\n" * 20 * MIB + b"INFO: a longer line\n" * 30_000)  # Minutes of parsing.
+    rig.set_mode("device_fault")
+    fault = supervisor.serving(restarts=1)["last_fault"]
+    assert (fault["kind"], fault["line"] > 20 * MIB) == ("device_fault", True)
+
+
 @pytest.mark.parametrize("reader", ["stalled", "gone", "full disk"])
 def test_a_bad_reader_costs_output_and_nothing_else(rig, reader):
     read_end, write_end = os.pipe()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from vllm_supervisor.core.stopwatch import Stopwatch
+from vllm_supervisor.daemon.backlog import Backlog
 from vllm_supervisor.diagnosis.reader import LogReader
 from vllm_supervisor.host.evidence import oom_kills
 from vllm_supervisor.report.log import log
@@ -24,9 +25,13 @@ class Pulse:
         self._on_ready = on_ready
         self._clock = asyncio.get_running_loop().time
         self._heard_at = 0.0
+        self._backlog = Backlog(self._read, self.reader.skip)
 
     def hear(self, stream: str, chunk: bytes) -> None:
         self._heard_at = self._clock()
+        self._backlog.add(stream, chunk)
+
+    def _read(self, stream: str, chunk: bytes) -> None:
         phase = self.log.startup_phase
         if self.reader.feed(stream, chunk):
             self.alarm.set()
@@ -51,7 +56,7 @@ class Pulse:
         while True:
             wait = min(self._heard_at + _QUIET_SPELL, deadline) - self._clock()
             if wait <= 0:
-                return
+                return self._backlog.catch_up()
             await asyncio.sleep(wait)
 
 

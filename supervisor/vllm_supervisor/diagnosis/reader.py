@@ -35,6 +35,9 @@ class LogReader:
         """Read on, and say whether the chunk held a fatal-looking line."""
         return self._read(stream, self._splitters[stream].feed(chunk))
 
+    def skip(self, chunk: bytes) -> None:
+        self._line += chunk.count(b"\n")
+
     def diagnose(self, symptom: Symptom | None = None) -> Diagnosis:
         """Diagnose the current launch. A symptom is the proof that it failed."""
         for stream, splitter in self._splitters.items():
