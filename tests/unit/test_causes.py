@@ -124,6 +124,11 @@ def test_harmless(parts):
     [
         ([], Symptom(Reason.HUNG, "no progress"), "engine_hang"),
         ([IN_WORKER], Symptom(Reason.HUNG, "no progress"), "device_fault"),
+        (
+            [READY, "INFO:     Shutting down", IN_WORKER],
+            Symptom(Reason.EXITED, "0"),
+            "device_fault",
+        ),
         ([], Symptom(Reason.EXITED, "signal 9"), "engine_crash"),
         ([], Symptom(Reason.EXITED, "signal 9", oom_killed=True), "host_memory"),
         (

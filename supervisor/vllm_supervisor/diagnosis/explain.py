@@ -32,7 +32,7 @@ _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
 def diagnose(launch: LaunchLog, symptom: Symptom | None, secrets: Collection[str]) -> Diagnosis:
     symptom = symptom or launch.symptom
-    cause = launch.cause()
+    cause = launch.cause(has_failed=symptom is not None)
     phase = launch.phase(cause)
     if phase is None and (symptom or (cause and cause.kind in _AT_START)):
         phase = Phase.STARTUP

@@ -14,8 +14,8 @@ _MOST_ERRORS = 128
 _REPEATS_OF_A_STANDSTILL = 3
 _STARTUP_ORDER = list(StartupPhase)
 _QUIET_LEVELS = {"DEBUG", "INFO", "WARNING"}
-# Warnings without a level: Python's, PyTorch's C++ and glog's. NCCL's are errors in all but name.
-_WARNING = re.compile(r"\w*Warning: |^\[W\d* |^W\d{4} |\bWARNING\b|NCCL INFO|UCX +WARN")
+# Warnings without a level, such as Python's and PyTorch's. NCCL's are errors in all but name.
+_WARNING = re.compile(r"\w*Warning: |^\[W\d* |\bWARNING\b|NCCL INFO|UCX +WARN")
 _ENGINE_IS_DEAD = re.compile(r"[\w.]*EngineDeadError")
 
 
@@ -40,13 +40,9 @@ class LaunchLog:
         return bool(self._errors or self._announcements)
 
     @property
-    def stop_asked(self) -> bool:
-        return self._stopped_at is not None
-
-    @property
     def is_calm(self) -> bool:
         """Serving, with nothing pending that an ordinary line could bear on."""
-        return self.serving and not (self.alarmed or self._standstill or self.stop_asked)
+        return self.serving and not (self.alarmed or self._standstill or self._stopped_at)
 
     @property
     def start_failed(self) -> bool:
@@ -78,6 +74,9 @@ class LaunchLog:
         self.serving = True
         self.facts.pop("capture_mode", None)
 
+    def note_stop(self, position: int) -> None:
+        self._stopped_at = self._stopped_at or position
+
     def forget_before(self, position: int) -> None:
         """The engine has worked since this point, so nothing before it was fatal."""
         for errors in (self._errors, self._announcements, self._standstill):
@@ -85,12 +84,13 @@ class LaunchLog:
         if self._stopped_at is not None and self._stopped_at <= position:
             self._stopped_at = None
 
-    def cause(self) -> Cause | None:
+    def cause(self, has_failed: bool) -> Cause | None:
+        """`has_failed` is known from outside the log, whose two streams may be out of order."""
         cause = causes.choose(self._errors)
         if cause and not cause.is_consequence:
             # Stopping pulls the floor from under threads, and some of them complain.
             is_late = self._stopped_at is not None and cause.error.position > self._stopped_at
-            if not (is_late and (self.serving or cause.rule is None)):
+            if has_failed or not (is_late and (self.serving or cause.rule is None)):
                 return cause
         if len(self._standstill) >= _REPEATS_OF_A_STANDSTILL:
             return Cause(self._standstill[0], STANDSTILL)
@@ -212,9 +212,6 @@ class LaunchLog:
         times = 2 if self.serving and record.message.startswith(markers.WAITING_FOR_WORKERS) else 1
         if len(self._standstill) < _REPEATS_OF_A_STANDSTILL:
             self._standstill += [Error(record, line, position, Chain(), Form.LINE)] * times
-
-    def note_stop(self, position: int) -> None:
-        self._stopped_at = self._stopped_at or position
 
 
 def _keep(errors: list[Error], error: Error) -> bool:
