@@ -12,7 +12,7 @@ CPU_INSTALLED := $(CPU_VENV)/.installed
 WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024
 
-.PHONY: run test test-real lint capture-logs bench-diagnose bench-idle
+.PHONY: run test test-real test-kills lint capture-logs bench-diagnose bench-idle
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -28,6 +28,9 @@ test: $(INSTALLED)
 
 test-real: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)
+
+test-kills: $(INSTALLED)
+	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,6 +5,12 @@ version: 1
 
 # Where /metrics, /status, /livez and /readyz answer: by default vLLM's host, and its port + 1000.
 #listen: 127.0.0.1:9000
+# Holds the memory, the incidents and the control socket: by default $STATE_DIRECTORY, else
+# ~/.local/state/vllm-supervisor. In a container, make it a volume.
+#state-dir: /var/lib/vllm-supervisor
+max-incidents: 100
+# Report what it would do, and never kill a live engine, relaunch or change a flag.
+observe-only: off
 
 # Where to probe, for a script that does not show its port on the command line.
 #engine-url: http://127.0.0.1:8000
@@ -32,11 +38,45 @@ stable-after: 10m
 # The wait before an unchanged repeat. It doubles each time, up to max-backoff.
 backoff: 2s
 max-backoff: 60s
+# The longest wait for device memory to come back before a relaunch.
+memory-timeout: 60s
+# exit, or stay: keep the routes up in state failed, and try one launch at each interval.
+on-give-up: exit
+stay-retry-interval: 15m
 
+# One rung is taken per fault, and they add up.
+ladder:
+  - [smaller_graphs, sync_scheduling]
+  - piecewise_graphs
+  - no_speculation
+  - eager
+# Steps that are never taken, for any fault, such as [eager, no_speculation].
+forbid-steps: []
+# Leave to shorten a context that does not fit, down to this.
+#min-model-len: 32K
 # no_speculation and eager cost throughput, so they answer only a fault this soon after a launch.
 costly-steps-within: 1h
-# A device fault after this much serving restarts unchanged.
+# A fault after this much serving restarts unchanged.
 rare-fault-after: 24h
+# After this much serving without a fault, the next start tries without the last rung.
+retry-faster-after: 24h
+# Local times between which a healthy engine may be restarted for that.
+#retry-faster-window: 03:00-04:00
+
+# How often a short greedy answer is checked for nonsense, and what then: report or restart.
+output-check-interval: 5m
+on-bad-output: report
 
 # console, json, or auto: console on a terminal and JSON elsewhere.
 log-format: auto
+
+# Your own rules. When a launch fails and a line of its log matches the pattern, the fault gets the
+# kind, and the next launch gets the `flags` and the `env`. This one is for Qwen3-Next on Hygon's
+# DCU build of vLLM, whose users report that it needs these variables.
+#rules:
+#  - name: hygon-dcu-qwen3-next
+#    pattern: 'The expanded size of the tensor \(\d+\) must match the existing size'
+#    kind: weight_mismatch
+#    env:
+#      VLLM_USE_NN: 0
+#      TRITON_MOVE_LOAD_TOFRONT_DOT: 0

@@ -53,9 +53,17 @@ class Supervisor:
         self.port = port
         self.patience = patience
         self.stdout, self.stderr = folder / "stdout", folder / "stderr"
+        self._argv = argv
+        self._place = {"env": environ, "cwd": folder}
+        self.start(**options)
+
+    def start(self, **options):
         with self.stdout.open("wb") as stdout, self.stderr.open("wb") as stderr:
             options = {"stdout": stdout, "stderr": stderr, "start_new_session": True} | options
-            self.process = subprocess.Popen(argv, env=environ, cwd=folder, **options)
+            self.process = subprocess.Popen(self._argv, **self._place, **options)
+
+    def command(self, *words):
+        return subprocess.check_output([SUPERVISOR, *words], **self._place, text=True, timeout=30)
 
     def get(self, path):
         return http.get(f"http://127.0.0.1:{self.port + 1000}{path}")
@@ -105,6 +113,16 @@ class Supervisor:
 
     def exit_code(self):
         return self.process.wait(self.patience)
+
+    def kill_with_keeper(self):
+        """The keeper is frozen first, or it would clean up."""
+        keepers = psutil.Process(self.process.pid).children()
+        for keeper in keepers:
+            keeper.suspend()
+        self.process.kill()
+        self.process.wait()
+        for keeper in keepers:
+            keeper.kill()
 
     def close(self):
         """End it, whatever state a test left it in, and show its log should the test fail."""

@@ -27,6 +27,11 @@ _SECRET_SHAPE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# vLLM logs prompts and answers by repr, so each stays on its line. The rest of that line goes.
+_PROMPT = re.compile(
+    r"""(\b(?:\w*prompts?|\w*token_ids|messages|content|text|input(?:_value)?|output|body|query)"""
+    r"""['"]?(?:=|: ?))(?:b?['"\[{(]|array).*"""
+)
 
 
 def secrets_in(environ: Mapping[str, str]) -> list[str]:
@@ -42,6 +47,10 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, REDACTED)
     return text
+
+
+def without_prompts(text: str) -> str:
+    return _PROMPT.sub(rf"\1{REDACTED}", text)
 
 
 def printable(text: str) -> str:

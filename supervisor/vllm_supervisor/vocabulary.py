@@ -3,6 +3,7 @@
 The enum values appear in logs, JSON and metric labels. Add to them; never rename one.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -61,6 +62,10 @@ class StartupPhase(Name):
     CAPTURING_GRAPHS = "capturing_graphs"
     STARTING_SERVER = "starting_server"
 
+    @property
+    def rank(self) -> int:
+        return list(StartupPhase).index(self)
+
 
 class Kind(Name):
     NONE = "none"
@@ -81,6 +86,7 @@ class Kind(Name):
     INVALID_CONFIG = "invalid_config"
     ENVIRONMENT = "environment"
     HARDWARE_FAULT = "hardware_fault"
+    BAD_OUTPUT = "bad_output"
 
 
 class Step(Name):
@@ -89,6 +95,13 @@ class Step(Name):
     PIECEWISE_GRAPHS = "piecewise_graphs"
     NO_SPECULATION = "no_speculation"
     EAGER = "eager"
+    FEWER_SEQUENCES = "fewer_sequences"
+    FEWER_BATCHED_TOKENS = "fewer_batched_tokens"
+    LOWER_UTILIZATION = "lower_utilization"
+    SHORTER_CONTEXT = "shorter_context"
+    FRESH_COMPILE_CACHE = "fresh_compile_cache"
+    NO_CUSTOM_ALL_REDUCE = "no_custom_all_reduce"
+    SITE_RULE = "site_rule"
 
 
 class Action(Name):
@@ -112,28 +125,46 @@ class Reason(Name):
     STARTUP_FAILED = "startup_failed"
     STARTUP_STALLED = "startup_stalled"
     STARTUP_TIMEOUT = "startup_timeout"
+    BAD_OUTPUT = "bad_output"
     # The decisions about one.
     DEGRADE = "degrade"
+    STEP_WITHDRAWN = "step_withdrawn"
+    TRIAL_FAILED = "trial_failed"
     RESTART = "restart"
     RARE_FAULT = "rare_fault"
     LADDER_EXHAUSTED = "ladder_exhausted"
     NOT_REWRITABLE = "not_rewritable"
     INCURABLE = "incurable"
     OUT_OF_RESTARTS = "out_of_restarts"
+    MULTI_NODE = "multi_node"
+    OBSERVED = "observed"
     # What follows.
     BACKING_OFF = "backing_off"
+    HELD = "held"
     RELAUNCHED = "relaunched"
     GAVE_UP = "gave_up"
     SURVIVORS = "survivors"
+    TRYING_AGAIN = "trying_again"
     STOP_ASKED = "stop_asked"
     HURRIED = "hurried"
     STOPPED = "stopped"
+    # While the engine serves.
+    BAD_OUTPUT_SEEN = "bad_output_seen"
+    GOOD_OUTPUT_SEEN = "good_output_seen"
+    TRIAL_PASSED = "trial_passed"
+    RETRY_WINDOW = "retry_window"
+    # The operator's orders.
+    RESTART_ASKED = "restart_asked"
+    PAUSED = "paused"
+    RESUMED = "resumed"
+    RESET = "reset"
 
 
 PROOFS = frozenset(
     {Reason.EXITED, Reason.REFUSED, Reason.UNHEALTHY, Reason.PROBE_ERRORS, Reason.HUNG}
-    | {Reason.STARTUP_FAILED, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT}
+    | {Reason.STARTUP_FAILED, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT, Reason.BAD_OUTPUT}
 )
+STANDSTILLS = frozenset({Reason.HUNG, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT})
 
 
 class Outcome(Name):
@@ -159,6 +190,17 @@ class Address(NamedTuple):
         """The address at which a server bound to this one is reached from the same machine."""
         loopback = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
         return Address(loopback.get(self.host, self.host), self.port)
+
+
+@dataclass(frozen=True)
+class SiteRule:
+    """An operator's own rule: what a line of the log means, and what cures it."""
+
+    name: str
+    pattern: re.Pattern[str]
+    kind: Kind
+    flags: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -201,3 +243,8 @@ class Transition:
     steps: tuple[Step, ...]
     symptom: Symptom | None = None
     diagnosis: Diagnosis | None = None
+
+    @property
+    def new_fault(self) -> Diagnosis | None:
+        """The record of giving up repeats a diagnosis, which must not count twice."""
+        return None if self.state is State.FAILED else self.diagnosis

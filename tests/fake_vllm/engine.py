@@ -139,7 +139,11 @@ class Handler(BaseHTTPRequestHandler):
             statuses |= {"overloaded": 503, "rejecting": 503, "loading": 503}
             is_spared = mode() == "no_chat" and "chat" not in self.path
             status = 200 if is_spared else statuses.get(mode(), 200)
-            self.reply(status, {"choices": [{"finish_reason": "length"}]})
+            text = (
+                "!" * body.get("max_tokens", 1) if mode() == "garbage" else " Tuesday and Wednesday"
+            )
+            self.reply(status, {"choices": [{"finish_reason": "length", "text": text}]})
+            (FOLDER / f"did-{NUMBER}-answer").touch()
 
 
 def metrics():
@@ -154,6 +158,7 @@ def metrics():
         "generation_tokens_total": moving("queue", "overloaded"),
         "kv_cache_usage_perc": moving("prefill"),
         "num_requests_running": 0.0,
+        "corrupted_requests_total": 3.0 if mode() == "corrupting" else 0.0,
     }
     for rank in range(TRAITS.get("engines", 1)):
         page += "".join(f'vllm:{name}{{engine="{rank}"}} {n}\n' for name, n in series.items())
@@ -207,6 +212,11 @@ def record_launch():
     draft.rename(FOLDER / f"launch-{NUMBER}.json")
 
 
+def is_cured():
+    given = " ".join([*sys.argv, *map("=".join, os.environ.items())])
+    return "cured_by" in TRAITS and TRAITS["cured_by"] in given
+
+
 def start_up():
     say(f"Initializing a V1 LLM engine (v{TRAITS.get('version', '0.32.0')}) with config: ...")
     say("Starting to load model fake...")
@@ -221,7 +231,9 @@ def start_up():
         elif now == "repeating":
             say(f"Still waiting after {shard} seconds")
         time.sleep(0.02)
-    if error := TRAITS.get("start_error"):
+    if TRAITS.get("replay") and not is_cured():
+        sys.exit(os.write(1, Path(TRAITS["replay"]).read_bytes()) and 1)
+    if (error := TRAITS.get("start_error")) and not is_cured():
         say_traceback("EngineCore failed to start.", CUDA_ERROR if error == "cuda" else error)
         if not TRAITS.get("lingers"):
             sys.exit(1)
@@ -233,6 +245,8 @@ def act(now, server):
         os._exit(0)
     elif now in {"device_fault", "forged"}:
         say_traceback("EngineCore encountered a fatal error.", CUDA_ERROR)
+    elif now == "dead" and TRAITS.get("last_words"):
+        os.write(1, Path(TRAITS["last_words"]).read_bytes())
     elif now == "deaf":
         server.shutdown()
         server.server_close()
@@ -262,6 +276,10 @@ def main():
     record_launch()
     start_up()
     server = None if ARGS.headless else listen()
+    if "lives_for" in TRAITS:  # After its first answer.
+        await_mode(lambda _: (FOLDER / f"did-{NUMBER}-answer").exists())
+        time.sleep(TRAITS["lives_for"])
+        os._exit(0)
     while True:
         now = mode()
         act(now, server)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import SUPERVISOR, Supervisor, free_port, is_alive, wait_for
+from vllm_supervisor.host.folder import spare_root
 
 ENGINE = Path(__file__).parents[1] / "fake_vllm" / "engine.py"
 QUICK = {"PROBE_INTERVAL": "0.1", "BACKOFF": "0.05", "MAX_BACKOFF": "0.2"}
@@ -29,6 +30,8 @@ class Rig:
             "PATH": f"{self.vllm.parent}:{os.defpath}",
             "HOME": str(folder),
             "TMPDIR": str(folder),
+            # Named, so that no command finds the supervisor of another test.
+            "VLLM_SUPERVISOR_STATE_DIR": str(folder / "state"),
             "FAKE_VLLM": str(folder),
             **{f"VLLM_SUPERVISOR_{name}": value for name, value in QUICK.items()},
         }
@@ -51,6 +54,21 @@ class Rig:
         return subprocess.run(
             argv, env=self.environ, cwd=self.folder, capture_output=True, text=True, timeout=30
         )
+
+    @property
+    def state(self):
+        return self.folder / "state" / str(self.port)
+
+    def incidents(self):
+        return [json.loads(p.read_text()) for p in sorted(self.state.glob("incidents/*.json"))]
+
+    def finished_incident(self):
+        return wait_for(lambda: [found for found in self.incidents() if found["outcome"]])[-1]
+
+    def install(self, name, text):
+        path = self.vllm.with_name(name)
+        path.write_text(text)
+        path.chmod(0o755)
 
     def launch(self, number):
         path = self.folder / f"launch-{number}.json"
@@ -86,3 +104,4 @@ def rig():
     for supervisor in rig.supervisors:
         supervisor.close()
     shutil.rmtree(rig.folder)
+    shutil.rmtree(spare_root(Path(rig.environ.get("VLLM_SUPERVISOR_STATE_DIR", ""))), True)

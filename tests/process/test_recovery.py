@@ -100,13 +100,13 @@ def test_a_restart_ignores_later_edits_to_the_config_file(rig):
 
 @pytest.mark.parametrize("max_restarts", [0, 3])
 def test_out_of_restarts_exits_1_and_names_the_cause(rig, max_restarts):
-    rig.script({"start_error": "KeyError: 'lm_head'"})
+    rig.script({"start_error": "MemoryError"})
     supervisor = rig.serve("--supervisor-max-restarts", max_restarts)
     assert supervisor.exit_code() == 1
     assert rig.launches() == max_restarts + 1
     assert rig.remains_of(max_restarts + 1) == []
-    assert len(supervisor.events("backing_off")) == max(0, max_restarts - 1)
-    assert supervisor.event("out_of_restarts")["diagnosis"]["root_cause"] == "KeyError: 'lm_head'"
+    assert len(supervisor.events("backing_off")) == max_restarts
+    assert supervisor.event("out_of_restarts")["diagnosis"]["root_cause"] == "MemoryError"
 
 
 def test_a_failed_start_that_never_exits_is_ended(rig):
@@ -142,9 +142,20 @@ def test_run_rewrites_vllm_behind_a_wrapper(rig):
     assert status["probe"]["route"] == "/v1/chat/completions"
 
 
-@pytest.mark.parametrize("flag", ["--headless", "--grpc"])
-def test_an_engine_without_http_is_ready_unprobed_and_restarted_on_exit(rig, flag):
-    supervisor = rig.serve(flag)
+def test_a_headless_node_prints_the_flags_cleans_up_and_leaves_the_restart_to_its_group(rig):
+    supervisor = rig.serve("--headless", "--nnodes", "2")
+    supervisor.serving()
+    assert rig.command("restart").returncode == 1
+    rig.set_mode("forged")
+    wait_for(lambda: rig.did("forged"))
+    rig.set_mode("exit")
+    assert supervisor.exit_code() == 1
+    assert "every node, with: --max-cudagraph" in supervisor.events()[-1]["diagnosis"]["advice"][0]
+    assert (rig.launches(), rig.remains_of(1), rig.requests()) == (1, [], [])
+
+
+def test_a_grpc_engine_is_ready_unprobed_and_restarted_on_exit(rig):
+    supervisor = rig.serve("--grpc")
     supervisor.serving()
     rig.launch(1)
     rig.set_mode("exit")

@@ -78,8 +78,9 @@ def test_status_command(rig):
     rig.script({"start_error": "cuda"}, {})
     supervisor = rig.serve()
     wait_for(lambda: supervisor.status().get("ready"))
-    shown = rig.command("status", "--port", rig.port).stdout
-    for part in ("serving", "--no-async-scheduling", "device_fault", "illegal memory access"):
+    shown = rig.command("status").stdout
+    parts = ("serving", "since 20", "--no-async-scheduling", "because of device_fault")
+    for part in (*parts, "next planned start tries without", "reset", "illegal memory access"):
         assert part in shown
     as_json = rig.command("status", "--json", "--supervisor-listen", f":{rig.port + 1000}")
     assert json.loads(as_json.stdout)["restarts"] == 1

@@ -21,8 +21,10 @@ def real_server(vllm_python, tmp_path_factory):
     @contextmanager
     def start(*words, model=MODEL, **environ):
         folder, port = tmp_path_factory.mktemp("real"), free_port()
+        environ["VLLM_SUPERVISOR_STATE_DIR"] = str(folder / "state")
         argv = [SUPERVISOR, "serve", model, "--host", "127.0.0.1", "--port", str(port), *words]
         environ = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environ}
+        environ = {name: value for name, value in environ.items() if value is not None}
         supervisor = Supervisor(folder, port, argv, environ, patience=400)
         try:
             yield supervisor

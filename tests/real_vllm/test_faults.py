@@ -1,5 +1,6 @@
 """Real faults in a real vLLM. One server lives through them all, since a start takes a minute."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from tests.harness import http, is_alive, wait_for
 from tests.real_vllm import broken_models
+from vllm_supervisor.core.progress import parse_metrics
 
 HANG_TIMEOUT = 8
 KEY = "a-key-for-tests"
@@ -30,7 +32,9 @@ def server(real_server, switch):
     flags = f"-O0 --max-model-len 1024 --max-num-seqs 1 --served-model-name small --api-key {KEY}"
     flags += " --worker-cls faulty_worker.FaultyWorker --enable-log-requests"
     flags += f" --supervisor-hang-timeout {HANG_TIMEOUT} --supervisor-backoff 0.1"
-    with real_server(*flags.split(), FAULT_SWITCH=str(switch), VLLM_SERVER_DEV_MODE="1") as server:
+    flags += " --supervisor-output-check-interval 10"
+    environ = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
+    with real_server(*flags.split(), FAULT_SWITCH=str(switch), **environ) as server:
         yield server
 
 
@@ -107,6 +111,18 @@ def test_a_paused_engine_causes_no_restart(server):
     assert server.status()["restarts"] == restarts
 
 
+def test_nan_logits_are_reported_as_bad_output(server, switch):
+    restarts = server.until(state="serving")["restarts"]
+    assert not server.events("bad_output_seen")
+    switch.with_name("nan").touch()
+    fault = server.until(bad_output=True)["last_fault"]
+    assert "used to get a sound answer" in fault["root_cause"]
+    page = http.get(f"http://127.0.0.1:{server.port}/metrics").text
+    assert parse_metrics(page).corrupted > 0
+    switch.with_name("nan").unlink()
+    assert server.until(bad_output=False)["restarts"] == restarts
+
+
 @pytest.mark.parametrize(
     ("victim", "blow", "kind", "cause"),
     [
@@ -130,6 +146,10 @@ def test_a_fault_ends_with_a_serving_engine_and_no_leftovers(server, victim, blo
     assert (status["last_fault"]["kind"], status["degraded"]) == (kind, [])
     assert cause in status["last_fault"]["root_cause"]
     assert complete(server).json()["usage"]["completion_tokens"] == 4
+    report = server.command("incidents", status["incident"])
+    assert KEY not in report
+    if kind == "engine_hang" and os.getuid() == 0:  # Others may not be allowed to trace.
+        assert "worker_busy_loop" in report
 
 
 def test_a_cuda_error_ends_with_an_eager_engine(server, switch):
@@ -145,6 +165,22 @@ def test_a_cuda_error_ends_with_an_eager_engine(server, switch):
     assert server.metric("degraded", step="eager") == 1
     for phase in ("serving", "startup"):
         assert server.metric("faults_total", kind="device_fault", phase=phase) == 1
+
+
+def test_a_killed_supervisor_comes_back_degraded_until_reset_and_restart(server, switch):
+    switch.touch()
+    server.until(state="serving", degraded=["sync_scheduling", "eager"])
+    server.process.kill()
+    server.process.wait()
+    server.start()
+    assert server.serving(restarts=0)["degraded"] == ["sync_scheduling", "eager"]
+
+    switch.unlink()
+    server.command("reset")
+    server.command("restart")
+    status = server.serving(restarts=1)
+    assert status["degraded"] == []
+    assert psutil.Process(status["engine_pid"]).cmdline()[-1] == "--enable-log-requests"
 
 
 def test_sigterm_stops_everything_with_0(server):
@@ -179,3 +215,14 @@ def test_an_mlx_checkpoint_is_warned_of_and_stops_after_one_launch(real_server, 
         found = server.events()[-1]["diagnosis"]
         assert "exceeds dimension size (288)" in found["root_cause"]
         assert "6-bit weights" in found["explanation"]
+
+
+def test_a_cache_too_small_prints_the_flag_and_serves_with_leave_to_shorten(real_server):
+    flags = ["-O0", "--kv-cache-memory-bytes", "50M", "--gpu-memory-utilization", "0.3"]
+    with real_server(*flags, VLLM_CPU_KVCACHE_SPACE=None) as server:
+        assert (server.exit_code(), server.events("relaunched")) == (78, [])
+        assert "--max-model-len 2048" in server.events()[-1]["diagnosis"]["advice"][0]
+    with real_server(
+        *flags, "--supervisor-min-model-len=1K", VLLM_CPU_KVCACHE_SPACE=None
+    ) as server:
+        assert server.serving(restarts=1)["changes"] == ["--max-model-len 2048"]

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.unit.machine import diagnosis
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.recognise import recognise
-from vllm_supervisor.core.remedies import next_rung
+from vllm_supervisor.core.memory import Memory, Rung, changes_of
+from vllm_supervisor.core.plans import Case, next_changes
+from vllm_supervisor.core.policy import LADDER, Policy
 from vllm_supervisor.core.steps import degraded
 from vllm_supervisor.host.engine_config import launchable, with_config
-from vllm_supervisor.vocabulary import Step
+from vllm_supervisor.vocabulary import Kind, Step
 
 MTP = """'{"method": "mtp", "num_speculative_tokens": 3}'"""
 FILES = {
@@ -73,7 +76,24 @@ MAY_CHANGE = {
     Step.NO_SPECULATION: {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
     | {"per_request_spec_decode_metrics"},
     Step.EAGER: {"enforce_eager"},
+    Step.FEWER_SEQUENCES: {"max_num_seqs"},
+    Step.FEWER_BATCHED_TOKENS: {"max_num_batched_tokens"},
+    Step.LOWER_UTILIZATION: {"gpu_memory_utilization"},
+    Step.SHORTER_CONTEXT: {"max_model_len"},
+    Step.NO_CUSTOM_ALL_REDUCE: {"disable_custom_all_reduce"},
 }
+EVERY_STEP = (*LADDER, tuple(step for step in MAY_CHANGE if step not in sum(LADDER, ())))
+FAULT = diagnosis(Kind.GPU_OOM, max_num_batched_tokens=8192, longest_context_that_fits=4096)
+
+
+def every_rung(command):
+    memory = Memory()
+    yield ()
+    while changes := next_changes(
+        Case(FAULT, command, Policy(min_model_len=1), memory), EVERY_STEP
+    ):
+        memory = Memory((*memory.rungs, Rung(changes, FAULT.kind)))
+        yield changes_of(memory.rungs)
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +107,10 @@ def answers(vllm_python, tmp_path_factory):
         patch.chdir(folder)
         for line in LINES:
             command = with_config(recognise(["vllm", "serve", *shlex.split(line)]))
-            command, steps = command.at_version("0.32.0"), ()
-            while True:
-                launches[line, steps] = files.enter_context(launchable(degraded(command, steps)))[
-                    2:
-                ]
-                if (rung := next_rung(command, steps)) is None:
-                    break
-                steps += rung.steps
+            command = command.at_version("0.32.0")
+            for changes in every_rung(command):
+                argv = files.enter_context(launchable(degraded(command, changes)))
+                launches[line, tuple(change.step for change in changes)] = argv[2:]
         argv = [vllm_python, Path(__file__).with_name("ask_parser.py"), "answer.json"]
         subprocess.run(argv, input=json.dumps(list(launches.values())), text=True, check=True)
     answer = json.loads((folder / "answer.json").read_text())

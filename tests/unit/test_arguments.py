@@ -168,4 +168,4 @@ def test_keys_and_secrets():
     ],
 )
 def test_one_node_of_many_is_not_rewritten(line, rewritable):
-    assert (recognise(["vllm", "serve", *line.split()]).why_not_rewritable is None) is rewritable
+    assert (recognise(["vllm", "serve", *line.split()]).spans_nodes) is not rewritable

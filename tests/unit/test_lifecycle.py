@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_supervisor.command.recognise import recognise
+from tests.unit.machine import DAY, EXITED, HOUR, Run, diagnosis
 from vllm_supervisor.core import lifecycle
 from vllm_supervisor.core.events import (
     BackoffOver,
@@ -18,69 +18,41 @@ from vllm_supervisor.core.events import (
     Diagnosed,
     Exit,
     Faulted,
+    Hold,
     Launch,
+    OutputJudged,
+    PauseAsked,
     Ready,
+    Report,
+    ResetAsked,
+    RestartAsked,
+    ResumeAsked,
     StopAsked,
+    Tick,
     Wait,
 )
-from vllm_supervisor.core.policy import Policy
-from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase, Reason, Step, Symptom
+from vllm_supervisor.core.life import Stage
+from vllm_supervisor.core.outlook import what_next
+from vllm_supervisor.vocabulary import Kind, Reason, Step, Symptom
 
-HOUR = 3600
-POLICY = Policy(
-    max_restarts=10,
-    stable_after=600,
-    backoff=2,
-    max_backoff=10,
-    costly_steps_within=HOUR,
-    rare_fault_after=24 * HOUR,
-)
-EXITED = Symptom(Reason.EXITED, "the engine exited with status 0")
 STOP = StopAsked("SIGTERM")
-KINDS = (Kind.DEVICE_FAULT, Kind.ENGINE_HANG, Kind.ENGINE_CRASH)
-
-
-def diagnosis(kind, phase=Phase.SERVING):
-    return Diagnosis(kind, phase, "cause", None, "", ())
+ORDERS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked())
 
 
 def every_event(attempt):
     reports = [Ready(attempt), Faulted(attempt, EXITED), BackoffOver(attempt)]
     reports += [Cleared(attempt), Cleared(attempt, ("VLLM::Worker",))]
-    return [*reports, *(Diagnosed(attempt, diagnosis(kind)) for kind in KINDS), STOP]
-
-
-class Run:
-    def __init__(self, line="vllm serve m --spec-tokens 2", **policy):
-        self.now = 0
-        self.decisions = [lifecycle.begin(replace(POLICY, **policy), recognise(line.split()), 0)]
-
-    @property
-    def life(self):
-        return self.decisions[-1].lifecycle
-
-    def send(self, event):
-        if decision := lifecycle.step(self.life, event, self.now):
-            self.decisions.append(decision)
-        return decision and decision.effect
-
-    def fail(self, kind, served_for=None):
-        """Take one launch through a fault. Returns the reason, and the effect that follows."""
-        attempt = self.life.attempt
-        if served_for is not None:
-            self.send(Ready(attempt))
-            self.now += served_for
-        self.send(Faulted(attempt, EXITED))
-        phase = Phase.STARTUP if served_for is None else Phase.SERVING
-        self.send(Diagnosed(attempt, diagnosis(kind, phase)))
-        reason = self.decisions[-1].transition.reason
-        effect = self.send(Cleared(attempt))
-        self.send(BackoffOver(attempt))
-        return reason, effect
+    reports += [OutputJudged(attempt, "!!!"), OutputJudged(attempt, None)]
+    reports += [
+        Diagnosed(attempt, diagnosis(kind), has_exited=has_exited)
+        for kind in (Kind.DEVICE_FAULT, Kind.PORT_IN_USE)
+        for has_exited in (False, True)
+    ]
+    return [*reports, *ORDERS, Tick(in_retry_window=True), STOP]
 
 
 def test_only_an_unchanged_repeat_backs_off_and_the_budget_ends_it():
-    run = Run(max_restarts=6)
+    run = Run(max_restarts=6, ladder=())
     effects = [run.fail(Kind.ENGINE_CRASH)[1] for _ in range(7)]
     assert isinstance(effects[0], Launch)
     assert effects[1:] == [Wait(2), Wait(4), Wait(8), Wait(10), Wait(10), Exit(1)]
@@ -141,27 +113,31 @@ def test_a_slow_start_that_faults_still_gets_every_rung():
 def test_news_of_an_earlier_launch_is_ignored():
     run = Run()
     run.fail(Kind.ENGINE_CRASH)
-    assert [e for e in every_event(1) if lifecycle.step(run.life, e, 0)] == [STOP]
+    assert not any(lifecycle.step(run.life, e, 0) for e in every_event(1) if isinstance(e, Report))
 
 
-@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 900)), min_size=30), st.integers(0, 4))
-def test_invariants_hold_for_any_order_of_events(choices, max_restarts):
-    run = Run(max_restarts=max_restarts)
+@given(
+    st.lists(st.tuples(st.integers(0, 99), st.integers(0, 900)), min_size=60),
+    st.integers(0, 4),
+    st.booleans(),
+)
+def test_invariants_hold_for_any_order_of_events(choices, max_restarts, observe_only):
+    run = Run(max_restarts=max_restarts, observe_only=observe_only, retry_faster_after=HOUR)
     alive, stopping = True, False
     for choice, delay in choices:
         events = every_event(run.life.attempt)
         # Mostly events that go on, or few runs would get past their first launch.
         lasting = [e for e in events if e != STOP and not getattr(e, "survivors", ())]
-        event = events[choice % len(events)] if choice > 90 else lasting[choice % len(lasting)]
+        event = events[-1 - choice % 14] if choice > 95 else lasting[choice % len(lasting)]
         run.now += delay
         stopping |= event == STOP
         effect = run.send(event)
-        if effect and event == Cleared(getattr(event, "attempt", 0)):
+        assert what_next(run.life)
+        if event == Cleared(getattr(event, "attempt", 0)) and run.decisions[-1].effect is effect:
             alive = False
         if isinstance(effect, Launch):
-            assert not alive
-            assert not stopping
-            assert run.life.failures <= max_restarts
+            assert (alive, stopping, observe_only) == (False, False, False)
+            assert run.life.memory.failures <= max_restarts
             alive = True
         if isinstance(effect, Exit):
             assert effect.code == (0 if stopping else 1)
@@ -171,19 +147,27 @@ def test_invariants_hold_for_any_order_of_events(choices, max_restarts):
 
 def reachable():
     """Every decision that some order of events can lead to, with the stage that it leaves."""
-    pending, seen = [Run(max_restarts=2).life], set()
+    pending, seen = [Run(max_restarts=2, on_give_up=way).life for way in ("exit", "stay")], set()
     while pending:
         life = pending.pop()
         for event in every_event(life.attempt):
             if decision := lifecycle.step(life, event, 0):
-                yield life.stage, decision
-                if (key := repr(decision.lifecycle)) not in seen:
+                yield life.stage, event, decision
+                after = decision.lifecycle
+                key = (after.stage, after.paused, after.stays, min(after.memory.failures, 3))
+                key += (after.next_launch_differs, after.remedy and after.remedy.reason)
+                if key not in seen and not isinstance(decision.effect, Exit):
                     seen.add(key)
-                    pending.append(decision.lifecycle)
+                    pending.append(after)
 
 
-def test_a_stop_ends_every_stage_with_0():
-    for _, (life, effect, _) in reachable():
+@pytest.fixture(scope="module")
+def decisions():
+    return list(reachable())
+
+
+def test_a_stop_ends_every_stage_with_0(decisions):
+    for _, _, (life, effect, _) in decisions:
         if not isinstance(effect, Exit):
             life, effect, _ = lifecycle.step(life, STOP, 0) or (life, effect, None)
             if isinstance(effect, Clear):
@@ -195,34 +179,144 @@ def test_a_fault_is_diagnosed_before_anything_is_killed():
     assert Run().send(Faulted(1, EXITED)) == Diagnose(EXITED)
 
 
-def test_the_documented_diagram_is_the_real_one():
+def test_the_documented_diagram_is_the_real_one(decisions):
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    real = {(stage.name.lower(), d.lifecycle.stage.name.lower()) for stage, d in reachable()}
+    real = {
+        (stage.name.lower(), decision.lifecycle.stage.name.lower())
+        for stage, event, decision in decisions
+        if stage is not decision.lifecycle.stage and event not in (STOP, RestartAsked())
+    }
     assert set(re.findall(r"(\w+) --> (\w+)", page)) == real
 
 
-@pytest.mark.parametrize(
-    ("kind", "phase", "has_served", "outcome"),
-    [
-        (Kind.ENVIRONMENT, Phase.STARTUP, False, Exit(78)),
-        (Kind.ENVIRONMENT, Phase.STARTUP, True, Wait(2)),
-        (Kind.WEIGHT_MISMATCH, Phase.STARTUP, True, Exit(78)),
-        (Kind.WEIGHT_MISMATCH, Phase.SERVING, True, Wait(2)),
-        (Kind.HARDWARE_FAULT, Phase.STARTUP, True, Exit(69)),
-        (Kind.HARDWARE_FAULT, Phase.SERVING, True, Wait(2)),
-    ],
-)
-def test_what_no_restart_can_cure(kind, phase, has_served, outcome):
-    run = Run()
-    run.fail(Kind.ENGINE_CRASH, served_for=1 if has_served else None)
-    run.send(Faulted(2, EXITED))
-    run.send(Diagnosed(2, replace(diagnosis(kind, phase), curable=False)))
-    assert run.send(Cleared(2)) == outcome
+def held(**policy):
+    run = Run(**policy)
+    run.serve(5)
+    if not policy:
+        run.send(PauseAsked())
+    run.send(Faulted(1, Symptom(Reason.UNHEALTHY, "")))
+    assert run.send(Diagnosed(1, diagnosis(Kind.DEVICE_FAULT))) == Hold()
+    return run
 
 
-def test_a_fault_in_full_capture_goes_straight_to_piecewise_graphs():
-    run, facts = Run(), {"capture_mode": "FULL", "piecewise_captured": True}
+def test_a_pause_leaves_a_failed_engine_alone_until_resume():
+    run = held()
+    assert run.send(ResumeAsked()) == Clear()
+    assert isinstance(run.send(Cleared(1)), Launch)
+    assert run.steps == "smaller_graphs sync_scheduling"
+
+
+def test_an_engine_that_exits_in_a_pause_is_cleared_away_and_stays_down():
+    run = held()
+    assert run.send(Faulted(1, EXITED)) == Clear()
+    assert run.send(Cleared(1)) is None
+    assert (run.last.reason, run.last.state) == ("held", "backoff")
+
+
+def test_an_engine_that_recovers_by_itself_needs_no_steps():
+    run = held()
+    run.send(Ready(1))
+    assert (run.life.stage, run.life.memory.rungs) == (Stage.SERVING, ())
+
+
+def test_observe_only_says_what_it_would_do_and_exits_with_the_engine():
+    run = held(observe_only=True, on_give_up="stay")
+    assert "--no-async-scheduling" in run.last.detail
+    assert [run.send(order) for order in ORDERS] == [None] * 4
     run.send(Faulted(1, EXITED))
-    run.send(Diagnosed(1, replace(diagnosis(Kind.DEVICE_FAULT, Phase.STARTUP), facts=facts)))
-    run.send(Cleared(1))
-    assert " ".join(run.life.steps) == "smaller_graphs sync_scheduling piecewise_graphs"
+    assert run.send(Cleared(1)) == Exit(1)
+
+
+def test_stay_tries_one_launch_at_long_intervals():
+    run = Run(on_give_up="stay")
+    for attempt in (1, 2):
+        assert run.fail(Kind.WEIGHT_MISMATCH, curable=False)[1] == Wait(900)
+        assert run.last.state == "failed"
+        assert run.send(BackoffOver(attempt)) == Clear()
+        assert isinstance(run.send(Cleared(attempt)), Launch)
+
+
+def restart(run):
+    assert run.send(RestartAsked()) == Clear(gently=True)
+    run.send(Cleared(run.life.attempt))
+
+
+def degraded_twice():
+    run = Run()
+    run.fail(Kind.DEVICE_FAULT)
+    run.fail(Kind.DEVICE_FAULT)
+    return run
+
+
+def test_reset_holds_from_the_next_launch_on():
+    run = degraded_twice()
+    run.serve(5)
+    assert run.send(ResetAsked()) is None
+    assert "piecewise_graphs" in run.steps
+    restart(run)
+    assert run.decisions[-1].effect == Launch(run.life.command)
+
+
+def test_degradation_expires_one_rung_at_a_time():
+    run = degraded_twice()
+    seen = []
+    for seconds in (DAY - 1, 1, DAY, DAY):
+        run.serve(seconds)
+        assert run.life.stage is Stage.SERVING
+        restart(run)
+        seen.append(len(run.life.running))
+    assert seen == [2, 1, 0, 0]
+    assert run.life.memory.on_trial is None
+
+
+def test_a_failed_trial_brings_the_rung_back_and_doubles_the_wait():
+    run = degraded_twice()
+    for days in (1, 2, 4):
+        run.serve(days * DAY - 1)
+        assert run.life.memory.until_trial(run.life.policy) == 1
+        run.serve(1)
+        restart(run)
+        assert run.fail(Kind.PORT_IN_USE)[0] is Reason.RESTART
+        assert run.fail(Kind.ENGINE_HANG, served_for=2 * HOUR)[0] is Reason.TRIAL_FAILED
+        assert run.steps.endswith("piecewise_graphs")
+
+
+def test_stable_time_adds_up_over_supervisors_and_an_outage_is_no_time_for_a_trial():
+    memory = degraded_twice().life.memory
+    for _ in range(3):
+        run = Run(memory=memory)
+        assert len(run.life.running) == 2
+        run.serve(8 * HOUR)
+        memory = run.life.memory
+    assert len(Run(memory=memory).life.running) == 1
+    run.fail(Kind.ENGINE_CRASH)
+    assert len(run.life.running) == 2
+
+
+def test_the_window_restarts_a_healthy_engine_only_when_a_trial_is_due():
+    run = degraded_twice()
+    run.serve(DAY - 1)
+    assert run.send(Tick(in_retry_window=True)) is None
+    run.now += 1
+    assert run.send(Tick(in_retry_window=True)) == Clear(gently=True)
+
+
+def test_a_spent_budget_still_gets_one_launch_and_serving_refills_it():
+    spent = Run(max_restarts=0)
+    assert spent.fail(Kind.DEVICE_FAULT)[1] == Exit(1)
+    run = Run(memory=spent.life.memory)
+    assert (run.steps, run.life.memory.failures) == ("smaller_graphs sync_scheduling", 1)
+    run.serve(600)
+    assert run.life.memory.failures == 0
+
+
+def test_a_step_that_is_now_forbidden_is_forgotten():
+    run = Run(memory=degraded_twice().life.memory, forbid_steps=(Step.PIECEWISE_GRAPHS,))
+    assert run.steps == "smaller_graphs sync_scheduling"
+
+
+def test_an_upgrade_that_only_the_log_shows_starts_afresh():
+    run = Run(memory=replace(degraded_twice().life.memory, vllm_version="0.31.0"))
+    run.send(Ready(1, "0.32.0"))
+    restart(run)
+    assert run.steps == ""

@@ -156,8 +156,8 @@ def test_whatever_a_rule_matches_holds_one_of_its_keywords(data):
 
 def test_every_kind_has_examples_words_and_a_section_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/faults.md").read_text()
-    assert set(PROFILES) == set(Kind) == {*EXCEPTIONS, Kind.NONE}
-    assert set(re.findall(r"^## (\w+)$", page, re.M)) == set(EXCEPTIONS)
+    assert set(PROFILES) == set(Kind) == {*EXCEPTIONS, Kind.NONE, Kind.BAD_OUTPUT}
+    assert set(re.findall(r"^## (\w+)$", page, re.M)) == set(Kind) - {Kind.NONE}
 
 
 @pytest.mark.parametrize(

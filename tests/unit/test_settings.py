@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from vllm_supervisor import settings
-from vllm_supervisor.vocabulary import Address, UsageError
+from vllm_supervisor.core.policy import Policy
+from vllm_supervisor.vocabulary import Address, Step, UsageError
 
 ROOT = Path(__file__).parents[2]
+RULE = "name: a, pattern: x, kind: gpu_oom"
 CLEAN = "# Café\nhang-timeout: 2m\nlisten: 127.0.0.1:9100\n"
 
 
@@ -70,6 +72,23 @@ def test_files_as_people_save_them(from_file, content):
         ("engine-url: localhost:8000", "expected a scheme"),
         ("engine-url: http://localhost:99999", "out of range"),
         ("backoff: 1\nbackoff: 2", "yaml:2: backoff is already set"),
+        ("forbid-steps: [eagre]", r"no step eagre; did you mean eager\?"),
+        ("ladder: [shorter_context]", "cannot be a rung"),
+        ("ladder: {a: b}", "takes names"),
+        ("min-model-len: lots", "number of tokens"),
+        ("retry-faster-window: 3am", "two different times of day"),
+        ("rule: []", r"did you mean rules\?"),
+        ("rules: x", "takes a list"),
+        ("rules:\n- name: a", "yaml:2: this rule needs a pattern and a kind"),
+        ("rules: [{name: a, pattern: '(', kind: gpu_oom}]", "no regular expression"),
+        ("rules: [{name: a, pattern: 'x|', kind: gpu_oom}]", "matches an empty line"),
+        ("rules: [{name: a, pattern: x, kind: oom}]", r"did you mean gpu_oom\?"),
+        (f"rules: [{{{RULE}, flag: x}}]", r"did you mean flags\?"),
+        (f"rules: [{{{RULE}, flags: --port 1}}]", "cannot set --port"),
+        (f"rules: [{{{RULE}, flags: [eager]}}]", "is no flag"),
+        (f"rules: [{{{RULE}, flags: [-cc, {{a: 1}}]}}]", "put JSON in quotes"),
+        (f"rules: [{{{RULE}, env: [A=1]}}]", "env takes lines"),
+        (f"rules: [{{{RULE}}}, {{{RULE}}}]", "already named a"),
         ("version: 2", "version 1 files only"),
         ("a: b: c", "yaml:1: not valid YAML"),
         ("hang-timeout=5", "expected lines such as"),
@@ -100,9 +119,11 @@ def test_the_example_lists_every_setting_and_shows_true_defaults(from_file):
     assert from_file(example).model_dump(exclude={"config"}) == settings.load({}).model_dump(
         exclude={"config"}
     )
-    assert set(re.findall(r"^#?([a-z-]+):", example, re.M)) == {*settings.NAMES, "version"} - {
-        "config"
-    }
+    assert set(re.findall(r"^#?([a-z-]+):", example, re.M)) == {
+        *settings.NAMES,
+        "version",
+        "rules",
+    } - {"config"}
 
 
 def test_the_docs_give_every_setting_with_its_default():
@@ -110,3 +131,31 @@ def test_the_docs_give_every_setting_with_its_default():
     for name, field in settings.NAMES.items():
         default = settings.Settings.model_fields[field].default
         assert f"| `{name}` | {'' if default is None else f'`{default}`'}" in page
+
+
+def test_the_cores_defaults_are_the_settings_defaults():
+    assert settings.load({}).policy == Policy()
+
+
+def test_lists_read_the_same_from_a_file_and_from_a_flag(from_file):
+    filed = from_file("ladder:\n- [smaller-graphs, eager]\n- no_speculation\nforbid-steps: [eager]")
+    flagged = settings.load(
+        {"ladder": "smaller_graphs+eager, no_speculation", "forbid-steps": "eager"}
+    )
+    assert filed.policy == flagged.policy
+    assert filed.ladder == ((Step.SMALLER_GRAPHS, Step.EAGER), (Step.NO_SPECULATION,))
+    assert from_file("ladder: []").ladder == ()
+
+
+def test_the_commented_rule_in_the_example_works_once_uncommented(from_file):
+    example = (ROOT / "config/supervisor.yaml").read_text()
+    (rule,) = from_file(re.sub(r"(?m)^#", "", example[example.index("#rules:") :])).policy.rules
+    assert rule.env == {"VLLM_USE_NN": "0", "TRITON_MOVE_LOAD_TOFRONT_DOT": "0"}
+
+
+@pytest.mark.parametrize(
+    ("minute", "inside"), [(1409, False), (1410, True), (0, True), (30, False)]
+)
+def test_a_window_may_span_midnight(minute, inside):
+    window = settings.load({"retry-faster-window": "23:30-0:30"}).retry_faster_window
+    assert window.holds(minute) is inside

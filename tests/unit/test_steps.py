@@ -1,5 +1,6 @@
 """What each step changes, and when it stands aside."""
 
+import re
 import shlex
 
 import pytest
@@ -8,8 +9,9 @@ from hypothesis import strategies as st
 
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.recognise import recognise
-from vllm_supervisor.core.steps import degraded
-from vllm_supervisor.vocabulary import Step
+from vllm_supervisor.core.policy import LADDER
+from vllm_supervisor.core.steps import Change, degraded
+from vllm_supervisor.vocabulary import Kind, SiteRule, Step
 
 UNCHANGED = None
 
@@ -19,7 +21,7 @@ def command(line, version="0.35.0"):
 
 
 def check(step, line, expected, version="0.35.0"):
-    after = degraded(command(line, version), [step])
+    after = degraded(command(line, version), [step if isinstance(step, Change) else Change(step)])
     assert after == command(line if expected is UNCHANGED else expected, version)
 
 
@@ -132,6 +134,35 @@ def test_eager():
     check(Step.EAGER, "--enforce_eager", UNCHANGED)
 
 
+@pytest.mark.parametrize(
+    ("step", "value", "line", "expected"),
+    [
+        (Step.FEWER_SEQUENCES, 128, "--max_num_seqs=1k", "--max-num-seqs 128"),
+        (Step.FEWER_SEQUENCES, 128, "--max-num-seqs 8", UNCHANGED),
+        (Step.LOWER_UTILIZATION, 0.85, "--gpu-mem 0.9", "--gpu-memory-utilization 0.85"),
+        (Step.LOWER_UTILIZATION, 0.85, "--gpu-memory-utilization .5", UNCHANGED),
+        (Step.SHORTER_CONTEXT, 1048576, "--max-model-len -1", "--max-model-len 1048576"),
+        (Step.SHORTER_CONTEXT, 2048, "--max-model-len auto", "--max-model-len 2048"),
+    ],
+)
+def test_a_limit_only_ever_goes_down(step, value, line, expected):
+    check(Change(step, value), line, expected)
+
+
+def test_a_site_rule_joins_the_users_json_and_beats_their_env_wrapper():
+    words = ("-cc.pass_config.b=2", "--attention-backend", "X", "--max-num-seqs=4")
+    rule = SiteRule("ours", re.compile("x"), Kind.DEVICE_FAULT, words, {"A": "b c"})
+    before = recognise(shlex.split("env A=1 B=2 vllm serve m --max-num-seqs 9 -cc.pass_config.a=1"))
+    after = degraded(before, [Change(Step.SITE_RULE, "ours")], [rule])
+    assert after.program == ("env", "B=2", "vllm", "serve")
+    assert after.changes_from(before) == (
+        "A='b c'",
+        cc('{"pass_config":{"a":1,"b":2}}'),
+        "--attention-backend X",
+        "--max-num-seqs=4",
+    )
+
+
 PROTECTED = ["--dtype=half", "--served-model-name a b", "--max_model_len 32K", "-q fp8", "-tp 2"]
 TUNING = ["-O1", "-cc.custom_ops+=all", "--spec-tokens 2", "--async-scheduling", "--max-num-seqs 4"]
 TUNING += ["--cudagraph-capture-sizes 8 512", "-sc.method=ngram", "--no-enforce-eager"]
@@ -139,7 +170,7 @@ TUNING += ["--cudagraph-capture-sizes 8 512", "-sc.method=ngram", "--no-enforce-
 
 @given(
     st.lists(st.sampled_from(PROTECTED + TUNING), unique=True),
-    st.lists(st.sampled_from(Step), unique=True),
+    st.lists(st.sampled_from([Change(step) for rung in LADDER for step in rung]), unique=True),
     st.sampled_from(["0.17.1", "0.32.0", "0.35.0"]),
 )
 def test_steps_keep_all_else_and_taking_one_twice_adds_nothing(options, steps, version):

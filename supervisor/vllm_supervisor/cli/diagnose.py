@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from vllm_supervisor.cli.parser import Parser
+from vllm_supervisor.core.policy import Policy
 from vllm_supervisor.core.remedies import first_action
 from vllm_supervisor.diagnosis.explain import without_secrets
 from vllm_supervisor.diagnosis.reader import LogReader
@@ -22,13 +23,15 @@ _LISTED_FAILURES = 10
 def diagnose(words: list[str]) -> int:
     parser = Parser("diagnose", "Name the cause of the last failure in a saved vLLM log.")
     parser.add_argument("file", nargs="?", help="the log; - or nothing reads standard input")
+    parser.add_argument("--supervisor-config", metavar="FILE", help="apply this file's site rules")
     options = parser.parse_args(words)
     if options.file in {None, "-"} and (
         sys.stdin is None or (options.file is None and os.isatty(0))
     ):
         raise UsageError("diagnose: name a log file, or pipe one in")
 
-    reader = LogReader(secrets_in(os.environ))
+    policy = _policy(options.supervisor_config)
+    reader = LogReader(secrets_in(os.environ), site_rules=policy.rules)
     for chunk in read_log(options.file or "-"):
         reader.feed("log", chunk)
     last, others, count = reader.diagnose(), list(reader.failures), reader.failure_count
@@ -38,7 +41,7 @@ def diagnose(words: list[str]) -> int:
     elif last.kind is Kind.NONE and not reader.saw_vllm:
         hint = "No line of it looks like vLLM's: is it the right file, with both output streams?"
         last = replace(last, explanation=f"{last.explanation} {hint}")
-    _show(last, options.json, others, count)
+    _show(replace(last, action=first_action(last, policy)), options.json, others, count)
     return ExitCode.OK
 
 
@@ -53,14 +56,23 @@ def check(words: list[str]) -> int:
 
     path = checkpoint.locate(options.model, os.environ, options.revision, options.download_dir)
     found = checkpoint.check(path) if path else checkpoint.not_found(options.model)
+    found = replace(found, action=first_action(found))
     _show(without_secrets(found, secrets_in(os.environ)), options.json)
     return ExitCode.OK if found.kind is Kind.NONE else ExitCode.INCURABLE
+
+
+def _policy(config: str | None) -> Policy:
+    if config is None:
+        return Policy()
+    from vllm_supervisor import settings  # pydantic would double our memory and our start.
+
+    return settings.load({"config": config}).policy
 
 
 def _show(
     found: Diagnosis, as_json: bool, others: Sequence[Diagnosis] = (), count: int = 0
 ) -> None:
-    document = asdict(replace(found, action=first_action(found)))
+    document = asdict(found)
     if as_json:
         brief = ("kind", "phase", "root_cause", "line")
         listed = [{name: getattr(other, name) for name in brief} for other in others]

@@ -4,27 +4,34 @@ argparse cannot do this: it would claim vLLM's --config and -cc as abbreviations
 """
 
 import textwrap
+from collections import deque
 from collections.abc import Sequence
 
 from vllm_supervisor.settings import ENV_PREFIX, FLAG_PREFIX, NAMES, Settings, field_named
+from vllm_supervisor.settings.model import SWITCHES
 from vllm_supervisor.vocabulary import UsageError
+
+_ON_AND_OFF = {"on", "off", "true", "false", "yes", "no", "1", "0"}
 
 
 def split_ours(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Our flags by name, without the prefix, and all other words in their order."""
     ours: dict[str, str] = {}
     rest: list[str] = []
-    remaining = iter(words)
-    for word in remaining:
+    remaining = deque(words)
+    while remaining:
+        word = remaining.popleft()
         flag, equals, value = word.partition("=")
         flag = flag.replace("_", "-")
         if not flag.startswith(FLAG_PREFIX):
             rest.append(word)
             continue
         name = flag.removeprefix(FLAG_PREFIX)
-        field_named(name, FLAG_PREFIX, "flag")
-        if not equals:
-            value = next(remaining, "--")
+        is_switch = field_named(name, FLAG_PREFIX, "flag") in SWITCHES
+        if not equals and is_switch and not (remaining and remaining[0].lower() in _ON_AND_OFF):
+            value = "on"
+        elif not equals and remaining:
+            value = remaining.popleft()
         if not value or value.startswith("--"):
             raise UsageError(f"{flag} needs a value")
         ours[name] = value
@@ -40,6 +47,6 @@ def describe_settings() -> str:
     for name, field in NAMES.items():
         info = Settings.model_fields[field]
         default = "" if info.default is None else f" (default: {info.default})"
-        lines.append(f"  {FLAG_PREFIX}{name} VALUE{default}")
+        lines.append(f"  {FLAG_PREFIX}{name}{'' if field in SWITCHES else ' VALUE'}{default}")
         lines.append(textwrap.indent(textwrap.fill(info.description or "", 90), " " * 6))
     return "\n".join(lines)

@@ -18,10 +18,18 @@ usage: vllm-supervisor COMMAND ...
   run -- COMMAND...                  the same for any command that starts a server
   diagnose [FILE|-] [--json]         name the cause of the failure in a saved log
   check MODEL [--json]               check a checkpoint without loading it
-  status [--port PORT] [--json]      ask a running supervisor how it is doing
+
+  status                             is it serving, with which flags, and what comes next
+  incidents [ID]                     list past faults, or print one as a bug report
+  restart                            stop the engine and launch it again
+  pause, resume                      suspend restarts and hang detection, and end that
+  reset                              forget the steps, from the next launch on
+  config                             show the settings, and where each comes from
 
 `vllm-supervisor COMMAND --help` says more, and `--version` gives the version."""
-_COMMANDS = ("serve", "run", "diagnose", "check", "status")
+_ORDERS = ("restart", "pause", "resume", "reset")
+_ASKING = ("status", "incidents", "config", *_ORDERS)
+_COMMANDS = ("serve", "run", "diagnose", "check", *_ASKING)
 # vLLM's environment has these. httpx and structlog would load them for features that we do not use.
 _UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
 
@@ -57,7 +65,7 @@ def _dispatch(words: list[str]) -> int:
 
         return (diagnose if words[0] == "diagnose" else check)(words[1:])
 
-    if "status" not in words[:1]:
+    if words[0] not in _ASKING:
         # Until the daemon takes over there is nothing to stop, but PID 1 would ignore the signal.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: os._exit(ExitCode.OK))
@@ -66,10 +74,16 @@ def _dispatch(words: list[str]) -> int:
 
     ours, rest = split_ours(words)
     command = rest.pop(0) if rest else ""
-    if command == "status":
-        from vllm_supervisor.cli.status import status
+    if command == "incidents":
+        from vllm_supervisor.cli.incidents import incidents
 
-        return status(ours, rest)
+        return incidents(ours, rest)
+    if command in _ASKING:
+        from vllm_supervisor.cli.operate import config, order, status
+
+        if command in _ORDERS:
+            return order(command, ours, rest)
+        return (status if command == "status" else config)(ours, rest)
     if command in {"serve", "run"}:
         from vllm_supervisor.cli.serve import run, serve
 

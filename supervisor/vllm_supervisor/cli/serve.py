@@ -6,7 +6,7 @@ import os
 from vllm_supervisor import settings
 from vllm_supervisor.cli.flags import describe_settings
 from vllm_supervisor.daemon.job import Job, prepare
-from vllm_supervisor.daemon.loop import Daemon
+from vllm_supervisor.daemon.loop import supervise
 from vllm_supervisor.host.installation import find_vllm, require_program
 from vllm_supervisor.host.output import Console
 from vllm_supervisor.report.log import configure, log
@@ -55,11 +55,10 @@ def _supervise(job: Job) -> int:
     as_json = log_format == "json" or (log_format == "auto" and not os.isatty(2))
     configure(console.stderr.write_event, as_json, job.secrets)
 
-    async def run_daemon() -> ExitCode:
-        return await Daemon(job, console).run()
-
     try:
-        code = asyncio.new_event_loop().run_until_complete(run_daemon())
+        code = asyncio.new_event_loop().run_until_complete(supervise(job, console))
+    except UsageError:
+        raise
     except Exception:
         log.error("internal_error", detail="the supervisor failed", exc_info=True)
         code = ExitCode.GAVE_UP  # The keeper sees us go, and ends the engine.

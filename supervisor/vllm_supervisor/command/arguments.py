@@ -1,6 +1,7 @@
 """The arguments of `vllm serve`: what they amount to, and edits that change one flag alone."""
 
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +9,14 @@ from typing import Any
 
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.flags import Flag
-from vllm_supervisor.command.options import Option, entry_words, merge_dotted, parse_int, split
+from vllm_supervisor.command.options import (
+    Option,
+    entry_words,
+    merge,
+    merge_dotted,
+    parse_int,
+    split,
+)
 from vllm_supervisor.command.version import NEWEST, Version
 
 
@@ -44,6 +52,13 @@ class Arguments:
 
     def number(self, flag: Flag) -> int | None:
         return parse_int(self.text(flag) or "")
+
+    def fraction(self, flag: Flag) -> float | None:
+        try:
+            value = float(self.text(flag) or "")
+        except ValueError:
+            return None
+        return value if 0 < value <= 1 else None
 
     def switch(self, flag: Flag) -> bool | None:
         occurrences = self._occurrences(flag)
@@ -96,17 +111,30 @@ class Arguments:
     def with_object(self, flag: Flag, value: Mapping[str, Any]) -> "Arguments":
         return self.with_values(flag, json.dumps(value, separators=(",", ":")))
 
+    def with_words(self, words: Sequence[str]) -> "Arguments":
+        """Add flags of any kind. The keys of a JSON flag that we know join the user's own."""
+        edited, added = self, Arguments(tuple(words), version=self.version)
+        for option in added._options:
+            flag = option.flag
+            if flag and (option.keys or flag is flags.COMPILATION_CONFIG):
+                merged = edited.object(flag) or {}
+                merge(merged, added.object(flag) or {}, extend_lists=False)
+                edited = edited.with_object(flag, merged)
+            else:
+                edited = edited._with(flag, *option.words)
+        return edited
+
     def changes_from(self, original: "Arguments") -> list[str]:
         """What was added or removed, in words. Nothing that the user alone wrote is quoted."""
         added = [option for option in self._options if option not in original._options]
         remaining = {option.flag for option in self._options}
         removed = {o.flag.name for o in original._options if o.flag and o.flag not in remaining}
-        return [" ".join(option.words) for option in added] + [
+        return [shlex.join(option.words) for option in added] + [
             f"without {name}" for name in sorted(removed)
         ]
 
-    def _with(self, flag: Flag, *words: str) -> "Arguments":
-        rest = self.without(flag)
+    def _with(self, flag: Flag | None, *words: str) -> "Arguments":
+        rest = self.without(flag) if flag else self
         end = rest.words.index("--") if "--" in rest.words else len(rest.words)
         return replace(rest, words=(*rest.words[:end], *words, *rest.words[end:]))
 

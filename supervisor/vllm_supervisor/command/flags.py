@@ -59,7 +59,16 @@ DATA_PARALLEL_SIZE_LOCAL = _flag("--data-parallel-size-local", short="-dpl")
 DATA_PARALLEL_RANK = _flag("--data-parallel-rank", short="-dpn")
 DATA_PARALLEL_BACKEND = _flag("--data-parallel-backend", short="-dpb")
 
-# What the ladder reads and changes.
+# How many devices it takes.
+TENSOR_PARALLEL_SIZE = _flag("--tensor-parallel-size", short="-tp")
+PIPELINE_PARALLEL_SIZE = _flag("--pipeline-parallel-size", short="-pp")
+
+# What the steps read and change.
+MAX_MODEL_LEN = _flag("--max-model-len")
+GPU_MEMORY_UTILIZATION = _flag("--gpu-memory-utilization")
+KV_CACHE_MEMORY_BYTES = _flag("--kv-cache-memory-bytes")
+CHUNKED_PREFILL = _flag("--enable-chunked-prefill", Takes.NOTHING)
+DISABLE_CUSTOM_ALL_REDUCE = _flag("--disable-custom-all-reduce", Takes.NOTHING)
 COMPILATION_CONFIG = _flag("--compilation-config", short="-cc")
 OPTIMIZATION_LEVEL = _flag("--optimization-level")
 ENFORCE_EAGER = _flag("--enforce-eager", Takes.NOTHING)

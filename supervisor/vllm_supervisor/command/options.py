@@ -68,14 +68,14 @@ def merge_dotted(target: dict[str, Any], option: Option) -> None:
     update = {last.removesuffix("+"): value}
     for key in reversed(parents):
         update = {key: update}
-    _merge(target, update)
+    merge(target, update, extend_lists=True)
 
 
-def _merge(target: dict[str, Any], update: dict[str, Any]) -> None:
+def merge(target: dict[str, Any], update: dict[str, Any], *, extend_lists: bool) -> None:
     for key, value in update.items():
         if isinstance(value, dict) and isinstance(target.get(key), dict):
-            _merge(target[key], value)
-        elif isinstance(value, list) and isinstance(target.get(key), list):
+            merge(target[key], value, extend_lists=extend_lists)
+        elif extend_lists and isinstance(value, list) and isinstance(target.get(key), list):
             target[key] += value
         else:
             target[key] = value

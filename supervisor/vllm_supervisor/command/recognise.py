@@ -1,8 +1,9 @@
 """Tells vLLM from other commands, and finds where its arguments begin."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.arguments import Arguments
@@ -27,6 +28,8 @@ class Command:
     program: tuple[str, ...]
     """The words before vLLM's arguments: the whole command, if it is not vLLM."""
     arguments: Arguments | None
+    environ: Mapping[str, str] = field(default_factory=dict)
+    """The variables that steps have set."""
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -41,12 +44,37 @@ class Command:
         return Arguments(tuple(word for word in words if word != "--"))
 
     @property
-    def why_not_rewritable(self) -> str | None:
-        if self.arguments is None:
-            return "the command is not recognisably vLLM"
-        if _spans_nodes(self.arguments):
-            return "the ranks of a multi-node launch must agree on their settings"
-        return None
+    def spans_nodes(self) -> bool:
+        """Whether other launches take part. Under Ray, one launch configures every node."""
+        hints = self.hints
+        replicas = hints.number(flags.DATA_PARALLEL_SIZE) or 1
+        local = hints.number(flags.DATA_PARALLEL_SIZE_LOCAL)
+        shares_replicas = local is not None and local < replicas
+        # In another program's command line, -n is no count of nodes.
+        names_nodes = self.arguments is not None or "-n" not in hints.words
+        return (
+            (names_nodes and (hints.number(flags.NNODES) or 1) > 1)
+            or bool(hints.switch(flags.HEADLESS))
+            or hints.text(flags.DATA_PARALLEL_RANK) is not None
+            or (shares_replicas and hints.text(flags.DATA_PARALLEL_BACKEND) != "ray")
+        )
+
+    def with_environ(self, variables: Mapping[str, str]) -> "Command":
+        # What `env NAME=value vllm serve` sets would beat ours.
+        overridden = tuple(f"{name}=" for name in variables)
+        program = tuple(word for word in self.program if not word.startswith(overridden))
+        return replace(self, program=program, environ={**self.environ, **variables})
+
+    def changes_from(self, original: "Command") -> tuple[str, ...]:
+        """The variables and flags that differ, ready for a shell."""
+        changes = [
+            f"{name}={shlex.quote(value)}"
+            for name, value in self.environ.items()
+            if original.environ.get(name) != value
+        ]
+        if self.arguments and original.arguments:
+            changes += self.arguments.changes_from(original.arguments)
+        return tuple(changes)
 
     def at_version(self, version: str | None) -> "Command":
         if self.arguments is None or version is None:
@@ -77,16 +105,3 @@ def _starts_server(before: str, word: str) -> bool:
     if word == "serve":
         return basename(before) in {"vllm", "vllm.entrypoints.cli.main"}
     return before == "-m" and bool(_SERVER_MODULE.fullmatch(word))
-
-
-def _spans_nodes(arguments: Arguments) -> bool:
-    """Whether other launches take part. Under Ray, one launch configures every node."""
-    replicas = arguments.number(flags.DATA_PARALLEL_SIZE) or 1
-    local = arguments.number(flags.DATA_PARALLEL_SIZE_LOCAL)
-    shares_replicas = local is not None and local < replicas
-    return (
-        (arguments.number(flags.NNODES) or 1) > 1
-        or bool(arguments.switch(flags.HEADLESS))
-        or arguments.text(flags.DATA_PARALLEL_RANK) is not None
-        or (shares_replicas and arguments.text(flags.DATA_PARALLEL_BACKEND) != "ray")
-    )

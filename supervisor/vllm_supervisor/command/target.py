@@ -72,7 +72,7 @@ def target_of(command: Command, environ: Mapping[str, str]) -> Target:
         tls=cert is not None,
         # The server's own certificate is the only one at hand, and often has the right issuer.
         client_cert=(cert, key) if cert and hints.number(flags.SSL_CERT_REQS) == 2 else None,
-        api_key=hints.text(flags.API_KEY) or _environ(command, environ).get("VLLM_API_KEY"),
+        api_key=hints.text(flags.API_KEY) or environ_of(command, environ).get("VLLM_API_KEY"),
         served_name=hints.text(flags.SERVED_MODEL_NAME),
     )
 
@@ -80,10 +80,10 @@ def target_of(command: Command, environ: Mapping[str, str]) -> Target:
 def secrets_of(command: Command, environ: Mapping[str, str]) -> frozenset[str]:
     hints = command.hints
     in_flags = hints.every_value(flags.API_KEY) + hints.every_value(flags.HF_TOKEN)
-    return frozenset(in_flags + secrets_in(environ) + secrets_in(_environ(command, {})))
+    return frozenset(in_flags + secrets_in(environ) + secrets_in(environ_of(command, {})))
 
 
-def _environ(command: Command, environ: Mapping[str, str]) -> dict[str, str]:
+def environ_of(command: Command, environ: Mapping[str, str]) -> dict[str, str]:
     """The engine's environment, with what `env NAME=value vllm serve` adds."""
     assignments = (word.partition("=") for word in command.program)
     return {**environ, **{name: value for name, equals, value in assignments if equals}}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_supervisor.command.recognise import Command
-from vllm_supervisor.vocabulary import Diagnosis, ExitCode, Symptom
+from vllm_supervisor.vocabulary import Diagnosis, ExitCode, StartupPhase, Symptom
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Ready(Report):
-    pass
+    vllm_version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,17 @@ class Faulted(Report):
 
 
 @dataclass(frozen=True)
+class OutputJudged(Report):
+    nonsense: str | None
+    """What is wrong with the engine's answers, if anything."""
+
+
+@dataclass(frozen=True)
 class Diagnosed(Report):
     diagnosis: Diagnosis
     vllm_version: str | None = None
+    reached: StartupPhase = StartupPhase.STARTING_SERVER
+    has_exited: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,11 +48,37 @@ class BackoffOver(Report):
 
 
 @dataclass(frozen=True)
+class Tick:
+    in_retry_window: bool = False
+
+
+@dataclass(frozen=True)
 class StopAsked:
     signal: str
 
 
-Event = Ready | Faulted | Diagnosed | Cleared | BackoffOver | StopAsked
+@dataclass(frozen=True)
+class Order:
+    """A command of the operator's."""
+
+
+class RestartAsked(Order):
+    pass
+
+
+class PauseAsked(Order):
+    pass
+
+
+class ResumeAsked(Order):
+    pass
+
+
+class ResetAsked(Order):
+    pass
+
+
+Event = Report | Order | Tick | StopAsked
 
 
 @dataclass(frozen=True)
@@ -52,7 +86,6 @@ class Launch:
     """Answered by Ready or Faulted."""
 
     command: Command
-    changes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -60,6 +93,11 @@ class Diagnose:
     """Answered by Diagnosed."""
 
     symptom: Symptom
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Leave a failed engine alive. Answered by Ready if it recovers, or by Faulted if it exits."""
 
 
 @dataclass(frozen=True)
@@ -84,4 +122,5 @@ class Exit:
     code: ExitCode
 
 
-Effect = Launch | Diagnose | Clear | Wait | Exit
+Task = Launch | Diagnose | Hold | Clear | Wait
+Effect = Task | Exit

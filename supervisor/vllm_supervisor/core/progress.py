@@ -14,6 +14,9 @@ _FINISHED_POSTS = re.compile(
     r'^http_requests_total\{handler="(?![^"]*tokenize)[^"]*",method="POST",status="2xx"\} (\S+)$',
     re.MULTILINE,
 )
+_CORRUPTED = re.compile(
+    r"^vllm:corrupted_requests_total(?:\{.*\})? (\d+(?:\.\d+)?(?:e[+-]?\d+)?)$", re.MULTILINE
+)
 _ENGINE = re.compile(r'(?:^|,)engine="([^"]*)"')
 # A request can end these ways without the engine taking a step.
 _UNWORKED = re.compile(r'finished_reason="(?:abort|error)"')
@@ -34,6 +37,8 @@ class Sample:
     engines: dict[str, EngineSample]
     has_stats: bool = True
     """False under --disable-log-stats, where only finished HTTP requests are counted."""
+    corrupted: float | None = None
+    """Requests that met a NaN. vLLM counts them only with VLLM_COMPUTE_NANS_IN_LOGITS=1."""
 
 
 def parse_metrics(page: str) -> Sample:
@@ -47,7 +52,9 @@ def parse_metrics(page: str) -> Sample:
         by_engine[engine[1] if engine else ""][name] += float(match["value"])
     if not by_engine:
         return Sample({"": EngineSample(tuple(_FINISHED_POSTS.findall(page)))}, has_stats=False)
-    return Sample({engine: _engine_sample(sums) for engine, sums in by_engine.items()})
+    engines = {engine: _engine_sample(sums) for engine, sums in by_engine.items()}
+    corrupted = [float(count) for count in _CORRUPTED.findall(page)]
+    return Sample(engines, corrupted=sum(corrupted) if corrupted else None)
 
 
 def _engine_sample(values: dict[str, float]) -> EngineSample:

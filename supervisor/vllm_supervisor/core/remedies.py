@@ -1,44 +1,27 @@
-"""Chooses the response to a diagnosed fault."""
+"""Chooses the response to a diagnosed fault.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+It cannot loop. Each response adds a change that is not in force, withdraws one for good, ends a
+trial that only a stable period can begin, or changes nothing; and each one spends a restart.
+"""
 
-from vllm_supervisor.command.recognise import Command
+import re
+from dataclasses import dataclass, replace
+
+from vllm_supervisor.command.recognise import recognise
+from vllm_supervisor.core.memory import Memory, Rung, changes_of
+from vllm_supervisor.core.plans import COSTLY, Case, next_changes, plan_for, site_changes
 from vllm_supervisor.core.policy import Policy
-from vllm_supervisor.core.steps import degraded
-from vllm_supervisor.diagnosis.facts import in_full_capture
+from vllm_supervisor.core.steps import Change, degraded
 from vllm_supervisor.text import duration
-from vllm_supervisor.vocabulary import Action, Diagnosis, ExitCode, Kind, Phase, Reason, Step
-
-
-class Rung(NamedTuple):
-    steps: tuple[Step, ...]
-    costly: bool
-
-
-LADDER = (
-    Rung((Step.SMALLER_GRAPHS, Step.SYNC_SCHEDULING), costly=False),
-    Rung((Step.PIECEWISE_GRAPHS,), costly=False),
-    Rung((Step.NO_SPECULATION,), costly=True),
-    Rung((Step.EAGER,), costly=True),
-)
-
+from vllm_supervisor.vocabulary import Action, Diagnosis, ExitCode, Kind, Reason, Step
 
 # A launch that has served was not wrong in itself: a mount, a driver or free memory may be late.
 _WRONG_IN_ITSELF = {Kind.WEIGHT_MISMATCH, Kind.MODEL_UNSUPPORTED, Kind.INVALID_CONFIG}
-
-
-@dataclass(frozen=True)
-class History:
-    steps: tuple[Step, ...] = ()
-    failures: int = 1
-    """In a row, counting this one."""
-    since_launch: float = 0.0
-    served_for: float = 0.0
-    has_served: bool = False
-    """Whether any launch has."""
-    previous_kind: Kind | None = None
-    """Of the failure before, if this one is in a row with it."""
+_SOMEONE_ELSE_HAS_IT = {Kind.GPU_MEMORY_BUSY, Kind.PORT_IN_USE, Kind.HOST_MEMORY}
+_NOT_OF_THE_SETTINGS = {Kind.MODEL_UNAVAILABLE, Kind.ENVIRONMENT, Kind.HARDWARE_FAULT}
+_NOT_OF_THE_SETTINGS |= _SOMEONE_ELSE_HAS_IT
+# Process ids, ports, addresses and sizes differ between two runs of one failure.
+_PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
 
 
 @dataclass(frozen=True)
@@ -46,73 +29,177 @@ class Remedy:
     action: Action
     reason: Reason
     detail: str
-    steps: tuple[Step, ...]
-    """All the steps of the next launch, old and new."""
+    memory: Memory
+    """For the next launch, whether it is ours or a later supervisor's."""
     exit_code: ExitCode = ExitCode.GAVE_UP
+    needs_time: bool = False
+    """Even a first relaunch is better for a wait."""
+    advice: tuple[str, ...] = ()
 
 
-def first_action(diagnosis: Diagnosis) -> Action:
-    """The response to a first failure, for a command with nothing yet given up."""
-    if diagnosis.kind is Kind.NONE:
-        return Action.NONE
-    if _is_hopeless(diagnosis, History()):
-        return Action.STOP
-    return Action.DEGRADE if diagnosis.kind is Kind.DEVICE_FAULT else Action.RESTART
-
-
-def choose(diagnosis: Diagnosis, command: Command, history: History, policy: Policy) -> Remedy:
-    def unchanged(reason: Reason, why: str) -> Remedy:
-        return Remedy(Action.RESTART, reason, f"restarting unchanged: {why}", history.steps)
-
-    if _is_hopeless(diagnosis, history):
-        code = ExitCode.HARDWARE if diagnosis.kind is Kind.HARDWARE_FAULT else ExitCode.INCURABLE
-        detail = "giving up: no restart can cure this"
-        return Remedy(Action.STOP, Reason.INCURABLE, detail, history.steps, code)
-    if history.failures > policy.max_restarts:
+def choose(case: Case) -> Remedy:
+    remedy = _end_trial(case) or _withdraw(case) or _respond(case)
+    failures, policy = case.memory.failures + 1, case.policy
+    memory = replace(
+        remedy.memory,
+        failures=failures,
+        last_kind=case.diagnosis.kind,
+        last_exception=_exception(case),
+        stable_for=0.0,
+    )
+    remedy = replace(remedy, memory=memory)
+    if remedy.action is Action.STOP:
+        return remedy
+    if case.command.spans_nodes:
+        return _leave_to_orchestrator(case, remedy)
+    if failures > policy.max_restarts:
         detail = (
-            f"giving up: this is failure {history.failures} in a row, "
+            f"giving up: this is failure {failures} in a row, "
             f"and max-restarts is {policy.max_restarts}"
         )
-        return Remedy(Action.STOP, Reason.OUT_OF_RESTARTS, detail, history.steps)
-    if diagnosis.kind is not Kind.DEVICE_FAULT:
-        return unchanged(Reason.RESTART, f"no step answers {diagnosis.kind}")
-    if why := command.why_not_rewritable:
-        return unchanged(Reason.NOT_REWRITABLE, why)
+        if remedy.action is Action.DEGRADE:
+            detail += f"; the next start will have {memory.rungs[-1]}"
+        return replace(remedy, action=Action.STOP, reason=Reason.OUT_OF_RESTARTS, detail=detail)
+    return remedy
 
-    # Piecewise graphs have just been shown to work, and the rung before them keeps the FULL ones.
-    at_least = Step.PIECEWISE_GRAPHS if in_full_capture(diagnosis.facts) else None
-    rung = next_rung(command, history.steps)
-    if rung and at_least not in rung.steps:
-        after = next_rung(command, history.steps + rung.steps)
-        if after and at_least in after.steps:
-            rung = after._replace(steps=rung.steps + after.steps)
-    if rung is None:
-        return unchanged(Reason.LADDER_EXHAUSTED, "no safer setting is left")
-    names = " and ".join(rung.steps)
-    came_late = diagnosis.phase is Phase.SERVING and (
-        history.served_for >= policy.rare_fault_after
-        or (rung.costly and history.since_launch > policy.costly_steps_within)
+
+def first_action(diagnosis: Diagnosis, policy: Policy | None = None) -> Action:
+    """The response to a first failure of a plain command."""
+    if diagnosis.kind is Kind.NONE:
+        return Action.NONE
+    return _respond(
+        Case(diagnosis, recognise(["vllm", "serve"]), policy or Policy(), Memory())
+    ).action
+
+
+def _respond(case: Case) -> Remedy:
+    kind, plan = case.diagnosis.kind, plan_for(case)
+    if changes := site_changes(case):
+        return _degrade(case, changes)
+    if kind is Kind.ENGINE_CRASH and case.memory.last_exception == (_exception(case) or ""):
+        return _stop(case, "the same exception ended two starts in a row")
+    if changes := next_changes(case, plan):
+        return _degrade(case, changes)
+    if _is_hopeless(case):
+        return _stop(case, "no restart can cure this")
+    if not plan:
+        return _unchanged(case, Reason.RESTART, f"this {kind} calls for no step")
+    if case.command.arguments is None:
+        return _unchanged(case, Reason.NOT_REWRITABLE, "the command is not recognisably vLLM")
+    return _unchanged(case, Reason.LADDER_EXHAUSTED, "no safer setting is left")
+
+
+def _degrade(case: Case, changes: tuple[Change, ...]) -> Remedy:
+    rung = Rung(changes, case.diagnosis.kind, case.reached if case.at_startup else None)
+    is_costly = any(change.step in COSTLY for change in changes)
+    came_late = case.served_for >= case.policy.rare_fault_after or (
+        is_costly and case.since_launch > case.policy.costly_steps_within
     )
-    if came_late:
-        why = f"a fault after {duration(history.since_launch)} is too rare to be worth {names}"
-        return unchanged(Reason.RARE_FAULT, why)
-    steps = history.steps + rung.steps
-    return Remedy(Action.DEGRADE, Reason.DEGRADE, f"restarting with {names}", steps)
+    if came_late and not case.at_startup:
+        why = f"a fault after {duration(case.since_launch)} is too rare to be worth {rung}"
+        return _unchanged(case, Reason.RARE_FAULT, why)
+    memory = replace(case.memory, rungs=(*case.memory.rungs, rung))
+    return Remedy(Action.DEGRADE, Reason.DEGRADE, f"restarting with {rung}", memory)
 
 
-def _is_hopeless(diagnosis: Diagnosis, history: History) -> bool:
+def _unchanged(case: Case, reason: Reason, why: str) -> Remedy:
+    needs_time = case.diagnosis.kind in _SOMEONE_ELSE_HAS_IT
+    detail = f"restarting unchanged: {why}"
+    return Remedy(Action.RESTART, reason, detail, case.memory, needs_time=needs_time)
+
+
+def _stop(case: Case, why: str) -> Remedy:
+    is_hardware = case.diagnosis.kind is Kind.HARDWARE_FAULT
+    code = ExitCode.HARDWARE if is_hardware else ExitCode.INCURABLE
+    # Steps that never brought it up must not slow it down once the operator has.
+    memory = replace(case.memory, rungs=tuple(r for r in case.memory.rungs if r.has_served))
+    return Remedy(Action.STOP, Reason.INCURABLE, f"giving up: {why}", memory, code)
+
+
+def _is_hopeless(case: Case) -> bool:
+    diagnosis = case.diagnosis
     # Log text alone never makes us give up on an engine that was serving.
-    is_final = not diagnosis.curable and diagnosis.phase is not Phase.SERVING
+    is_final = not diagnosis.curable and case.at_startup
     if diagnosis.kind is Kind.HARDWARE_FAULT:
-        return is_final or history.previous_kind is Kind.HARDWARE_FAULT
-    return is_final and (not history.has_served or diagnosis.kind in _WRONG_IN_ITSELF)
+        return is_final or case.is_repeat or "xid" in diagnosis.facts
+    return is_final and (not case.memory.has_served or diagnosis.kind in _WRONG_IN_ITSELF)
 
 
-def next_rung(command: Command, taken: tuple[Step, ...]) -> Rung | None:
-    """The first rung that would change something, cut down to the steps that do."""
-    current = degraded(command, taken)
-    for rung in LADDER:
-        steps = [s for s in rung.steps if s not in taken and degraded(current, [s]) != current]
-        if steps:
-            return rung._replace(steps=tuple(steps))
-    return None
+def _exception(case: Case) -> str | None:
+    if not (case.at_startup and "exception" in case.diagnosis.facts):
+        return None
+    return _PARTICULARS.sub("#", case.diagnosis.root_cause or "")
+
+
+def _end_trial(case: Case) -> Remedy | None:
+    memory, kind = case.memory, case.diagnosis.kind
+    if (rung := memory.on_trial) is None or (kind in _NOT_OF_THE_SETTINGS and kind != rung.cause):
+        return None
+    trials = memory.failed_trials + 1
+    memory = replace(memory, rungs=(*memory.rungs, rung), on_trial=None, failed_trials=trials)
+    wait = duration(replace(memory, stable_for=0).until_trial(case.policy) or 0)
+    detail = f"restarting with {rung} again: the next trial without comes after {wait} of serving"
+    return Remedy(Action.DEGRADE, Reason.TRIAL_FAILED, detail, memory)
+
+
+def _withdraw(case: Case) -> Remedy | None:
+    if (blamed := _blame(case)) is None:
+        return None
+    rung, guilty = blamed
+    rest = replace(rung, changes=tuple(c for c in rung.changes if c not in guilty))
+    rungs = tuple(
+        rest if r is rung else r for r in case.memory.rungs if r is not rung or rest.changes
+    )
+    withdrawn = (*case.memory.withdrawn, *(change.name for change in guilty))
+    memory = replace(case.memory, rungs=rungs, withdrawn=withdrawn)
+    detail = f"withdrawing {replace(rung, changes=guilty)}, which broke the launch"
+
+    # The fault that the rung answered is still there. Waiting for it would waste a launch.
+    if not rest.changes and not rung.has_served:
+        fault = replace(case.diagnosis, kind=rung.cause, curable=True)
+        before = replace(case, diagnosis=fault, memory=replace(memory, last_kind=rung.cause))
+        changes = next_changes(before, plan_for(before))
+        if changes and (rung.answered_at or not COSTLY & {change.step for change in changes}):
+            memory = replace(memory, rungs=(*rungs, replace(rung, changes=changes)))
+            detail += f"; restarting with {memory.rungs[-1]}"
+            return Remedy(Action.DEGRADE, Reason.STEP_WITHDRAWN, detail, memory)
+    return Remedy(Action.RESTART, Reason.STEP_WITHDRAWN, detail, memory)
+
+
+def _blame(case: Case) -> tuple[Rung, tuple[Change, ...]] | None:
+    """The changes that ended this start, if any did, and their rung."""
+    kind, rungs = case.diagnosis.kind, case.memory.rungs
+    if not (case.at_startup and rungs):
+        return None
+    if kind is Kind.KV_CACHE_TOO_SMALL:
+        for rung in rungs:
+            if lowered := tuple(c for c in rung.changes if c.step is Step.LOWER_UTILIZATION):
+                return rung, lowered
+
+    last = rungs[-1]
+    # A start that got further than the one before was helped by the rung, not broken by it.
+    got_further = last.answered_at is not None and case.reached.rank > last.answered_at.rank
+    was_refused = kind in _WRONG_IN_ITSELF or (kind is Kind.ENGINE_CRASH and _exception(case))
+    if last.has_served or got_further or kind is last.cause or not was_refused:
+        return None
+    named = tuple(change for change in last.changes if _is_named(change, case))
+    return last, named or last.changes
+
+
+def _is_named(change: Change, case: Case) -> bool:
+    """Whether the root cause mentions a flag that the change sets."""
+    words = " ".join(degraded(case.command, [change], case.policy.rules).changes_from(case.command))
+    cause = re.sub(r"[_ ]", "-", (case.diagnosis.root_cause or "").lower())
+    return any(name in cause for name in re.findall(r"--(?:no-)?([\w-]+)", words))
+
+
+def _leave_to_orchestrator(case: Case, remedy: Remedy) -> Remedy:
+    wanted = degraded(case.command, changes_of(remedy.memory.rungs), case.policy.rules)
+    changes = "; ".join(wanted.changes_from(case.command))
+    return Remedy(
+        Action.STOP,
+        Reason.MULTI_NODE,
+        "giving up: one node of a multi-node launch cannot restart alone",
+        replace(remedy.memory, rungs=()),
+        advice=(f"Restart every node, with: {changes}" if changes else "Restart every node.",),
+    )

@@ -1,15 +1,17 @@
-"""What each step does to vLLM's arguments.
+"""What each step does to vLLM's command.
 
 A step returns its input unchanged when it would make no difference, never raises a limit, and
 touches only the flags that it is about.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.arguments import Arguments
+from vllm_supervisor.command.flags import Flag
 from vllm_supervisor.command.options import parse_int
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.command.version import (
@@ -17,7 +19,7 @@ from vllm_supervisor.command.version import (
     CAPTURE_CAP_SINCE,
     SPECULATION_WIDENS_GRAPHS_SINCE,
 )
-from vllm_supervisor.vocabulary import Step
+from vllm_supervisor.vocabulary import SiteRule, Step
 
 LARGEST_GRAPH = 64
 
@@ -27,15 +29,68 @@ _CAP_KEY = "max_cudagraph_capture_size"
 _PREFILL_KEYS = ("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens")
 _DECODE_KEYS = ("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests")
 _GRAPH_MODE_NUMBERS = {"0": "NONE", "1": "PIECEWISE", "2": "FULL"}
+_LIMITS: dict[Step, tuple[Flag, type]] = {
+    Step.FEWER_SEQUENCES: (flags.MAX_NUM_SEQS, int),
+    Step.FEWER_BATCHED_TOKENS: (flags.MAX_NUM_BATCHED_TOKENS, int),
+    Step.LOWER_UTILIZATION: (flags.GPU_MEMORY_UTILIZATION, float),
+    Step.SHORTER_CONTEXT: (flags.MAX_MODEL_LEN, int),
+}
+_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
 
 
-def degraded(command: Command, steps: Iterable[Step]) -> Command:
-    arguments = command.arguments
+@dataclass(frozen=True)
+class Change:
+    """A step, with the limit, the folder or the site rule that it was taken with."""
+
+    step: Step
+    value: int | float | str | None = None
+
+    def __post_init__(self) -> None:
+        """Changes are stored, and a file may have been edited."""
+        if self.step in _LIMITS:
+            fits = isinstance(self.value, _LIMITS[self.step][1]) and float(self.value or 0) > 0
+        else:
+            fits = self.value is None if self.step in _SWITCHES else isinstance(self.value, str)
+        if not fits:
+            raise ValueError(f"{self.step} cannot take the value {self.value!r}")
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}:{self.value}" if self.step is Step.SITE_RULE else str(self.step)
+
+
+def degraded(
+    command: Command, changes: Iterable[Change], rules: Sequence[SiteRule] = ()
+) -> Command:
+    for change in changes:
+        command = _apply(command, change, rules)
+    return command
+
+
+def _apply(command: Command, change: Change, rules: Sequence[SiteRule]) -> Command:
+    arguments, step, value = command.arguments, change.step, change.value
     if arguments is None:
         return command
-    for step in steps:
-        arguments = _STEPS[step](arguments)
-    return replace(command, arguments=arguments)
+    if step is Step.FRESH_COMPILE_CACHE:
+        return command.with_environ({name: f"{value}/{sub}" for name, sub in _CACHES.items()})
+    if step is Step.SITE_RULE:
+        rule = next(rule for rule in rules if rule.name == value)
+        return replace(command.with_environ(rule.env), arguments=arguments.with_words(rule.flags))
+    if step in _LIMITS:
+        return replace(command, arguments=_at_most(arguments, _LIMITS[step][0], float(value or 0)))
+    return replace(command, arguments=_SWITCHES[step](arguments))
+
+
+def _at_most(arguments: Arguments, flag: Flag, limit: float) -> Arguments:
+    given = arguments.number(flag) or arguments.fraction(flag)
+    if given is not None and 0 < given <= limit:
+        return arguments
+    return arguments.with_values(flag, f"{limit:.12g}")
 
 
 def _smaller_graphs(arguments: Arguments) -> Arguments:
@@ -100,18 +155,17 @@ def _no_speculation(arguments: Arguments) -> Arguments:
     return arguments
 
 
-def _eager(arguments: Arguments) -> Arguments:
-    if arguments.switch(flags.ENFORCE_EAGER):
-        return arguments
-    return arguments.with_switch(flags.ENFORCE_EAGER, True)
+def _turn_on(flag: Flag, arguments: Arguments) -> Arguments:
+    return arguments if arguments.switch(flag) else arguments.with_switch(flag, True)
 
 
-_STEPS: dict[Step, Callable[[Arguments], Arguments]] = {
+_SWITCHES: dict[Step, Callable[[Arguments], Arguments]] = {
     Step.SMALLER_GRAPHS: _smaller_graphs,
     Step.SYNC_SCHEDULING: _sync_scheduling,
     Step.PIECEWISE_GRAPHS: _piecewise_graphs,
     Step.NO_SPECULATION: _no_speculation,
-    Step.EAGER: _eager,
+    Step.EAGER: partial(_turn_on, flags.ENFORCE_EAGER),
+    Step.NO_CUSTOM_ALL_REDUCE: partial(_turn_on, flags.DISABLE_CUSTOM_ALL_REDUCE),
 }
 
 

@@ -2,74 +2,74 @@
 
 import asyncio
 import socket
-import time
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm_supervisor.client import Client
+from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.command.target import Protocol, Target
-from vllm_supervisor.core.events import Clear, Launch
+from vllm_supervisor.core.events import Clear, Diagnosed, OutputJudged, Ready
 from vllm_supervisor.core.startup import StartupClock, Usage
 from vllm_supervisor.daemon import unprobed
-from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.daemon.inquest import hold_inquest
 from vllm_supervisor.daemon.pulse import Pulse, Ticker
+from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.watch import Watch
-from vllm_supervisor.diagnosis.checkpoint import sharpen
-from vllm_supervisor.diagnosis.explain import without_secrets
-from vllm_supervisor.host import evidence, vitals
-from vllm_supervisor.host.children import Children
+from vllm_supervisor.host import roster, vitals
 from vllm_supervisor.host.engine import Engine
 from vllm_supervisor.host.engine_config import launchable
-from vllm_supervisor.host.output import Console, Tap
+from vllm_supervisor.host.output import Tap
 from vllm_supervisor.host.probes import Prober
 from vllm_supervisor.report.board import EngineView
+from vllm_supervisor.report.incident import Evidence
 from vllm_supervisor.report.log import log
-from vllm_supervisor.vocabulary import Diagnosis, Outcome, Phase, Reason, StartupPhase, Symptom
+from vllm_supervisor.text import redact
+from vllm_supervisor.vocabulary import Diagnosis, Reason, Symptom
 from vllm_supervisor.waiting import first_of, in_thread, within
 
 # A driver can take minutes to release the memory of a killed process.
 _PATIENCE_BEFORE_RELAUNCH = 300.0
 _PATIENCE_BEFORE_EXIT = 10.0
+_ROLL_CALL_EVERY = 60.0
+_ROLL_CALL_EVERY_WHILE_STARTING = 2.0
 
 
 class Attempt:
-    def __init__(
-        self,
-        job: Job,
-        launch: Launch,
-        on_ready: Callable[[], None],
-        on_probe: Callable[[Outcome, float], None],
-    ) -> None:
-        self._job = job
-        self._launch = launch
-        self._on_ready = on_ready
-        self._on_probe = on_probe
+    def __init__(self, services: Services, number: int, command: Command) -> None:
+        self._services = services
+        self._job = services.job
+        self._number = number
+        self._command = command
         self._engine = Engine()
-        self._pulse = Pulse(job.secrets, self._become_ready)
+        self._pulse = Pulse(self._job, self._become_ready)
         self._prober: Prober | None = None
         self._resources = ExitStack()
-        self._launched_at = time.time() - 1  # File times are coarser than the clock.
+        self._evidence: Evidence | None = None
+        self._roll_call = asyncio.Event()
+        self._is_cleared = False
+
+    @property
+    def evidence(self) -> Evidence:
+        return self._evidence or Evidence(log=self._pulse.excerpt(None))
 
     @property
     def view(self) -> EngineView:
         prober = self._prober
         return EngineView(
             pid=self._engine.pid,
-            version=str(self._pulse.log.facts.get("version", "")) or self._job.vllm_version,
+            version=self._pulse.version or self._job.vllm_version,
             startup_phase=self._pulse.log.startup_phase,
-            changes=self._launch.changes,
             probe_route=prober.route.path if prober and prober.route else None,
             probe_problem=prober.problem or None if prober and not prober.route else None,
         )
 
-    async def run(self, children: Children, console: Console) -> Symptom:
+    async def run(self) -> Symptom:
         """Start the engine and watch it. Returns only with the proof of a fault."""
         port_was_taken = await _accepts_connections(self._job.target)
         try:
-            self._start(children, console)
+            self._start()
         except OSError as error:
             return Symptom(Reason.EXITED, f"cannot start the engine: {error.strerror}")
         return await first_of(
@@ -78,40 +78,66 @@ class Attempt:
             _despite_errors(partial(self._watch, port_was_taken)),
         )
 
-    async def diagnose(self, symptom: Symptom, finding: Diagnosis | None) -> Diagnosis:
-        pulse = self._pulse
-        await pulse.settle()
-        if self._engine.exited.is_set() and symptom.reason is Reason.REFUSED:
-            symptom = Symptom(Reason.EXITED, self._engine.ending)  # It says more.
-        symptom = replace(symptom, oom_killed=evidence.oom_kills() > pulse.oom_kills)
-        phase = Phase.SERVING if pulse.serving else Phase.STARTUP
-        found = replace(pulse.reader.diagnose(symptom), phase=phase)
-        found = sharpen(found, finding, pulse.log.startup_phase is StartupPhase.LOADING_WEIGHTS)
-        # Only before any client could have named a file in the log.
-        if (path := found.facts.get("compiler_log")) and not pulse.log.serving:
-            read = partial(evidence.fresh_tail, str(path), self._launched_at)
-            found = replace(found, attachment=await within(1, in_thread(read)))
-        return without_secrets(found, self._job.secrets)
+    async def diagnose(self, symptom: Symptom, finding: Diagnosis | None) -> Diagnosed:
+        pulse, engine = self._pulse, self._engine
+        found, self._evidence = await hold_inquest(self._services, pulse, engine, symptom, finding)
+        has_exited = engine.exited.is_set() or not engine.was_started
+        return Diagnosed(self._number, found, pulse.version, pulse.log.startup_phase, has_exited)
+
+    async def hold(self) -> Symptom:
+        """Watch an engine that has failed. Returns when it exits, or recovers and fails again."""
+
+        async def until_new_fault() -> Symptom:
+            while True:
+                symptom = await self._watch(port_was_taken=False)
+                if self._pulse.is_ready:
+                    return symptom
+                await asyncio.sleep(self._job.settings.probe_interval)
+
+        if self._job.target.protocol is not Protocol.HTTP:
+            return await self._await_exit()
+        self._pulse.is_ready = False
+        return await first_of(self._await_exit(), _despite_errors(until_new_fault))
 
     async def clear(self, order: Clear) -> tuple[str, ...]:
+        if self._is_cleared:  # By now its PIDs may be someone else's.
+            return ()
         if order.gently:
             await self._engine.stop_gently(self._job.stop_grace, whole_group=not self._job.is_vllm)
         patience = _PATIENCE_BEFORE_EXIT if order.leaving else _PATIENCE_BEFORE_RELAUNCH
         survivors = await self._engine.clear(patience)
         self._resources.close()
+        self._is_cleared = not survivors
+        if self._is_cleared and self._engine.was_started:
+            self._services.archive.keep_roster(None)
         return survivors
 
-    def _start(self, children: Children, console: Console) -> None:
-        keep = self._resources.enter_context
+    def _start(self) -> None:
+        services, keep = self._services, self._resources.enter_context
+        console = services.console
         stdout = keep(closing(Tap(console.stdout, partial(self._pulse.hear, "stdout"))))
         stderr = keep(closing(Tap(console.stderr, partial(self._pulse.hear, "stderr"))))
-        argv = keep(launchable(self._launch.command))
+        argv = keep(launchable(self._command))
+        environ = {**self._job.environ, **self._command.environ}
         outputs = (stdout.write_end, stderr.write_end)
-        self._engine.start(children, argv, self._job.environ, outputs, self._job.target.uds)
+        self._engine.start(services.children, argv, environ, outputs, self._job.target.uds)
+        self._resources.callback(asyncio.create_task(_despite_errors(self._call_the_roll)).cancel)
+        with suppress(OSError):
+            keep(services.gpus.hearing_xids(self._pulse.hear_xid))
 
     def _become_ready(self) -> None:
+        self._evidence = None
         self._engine.note_leftovers()
-        self._on_ready()
+        self._roll_call.set()
+        self._services.post(Ready(self._number, self._pulse.version))
+
+    async def _call_the_roll(self) -> NoReturn:
+        take = partial(roster.take, self._engine.keeper_pid, self._job.target.uds)
+        while True:
+            self._roll_call.clear()
+            self._services.archive.keep_roster(await in_thread(take))
+            every = _ROLL_CALL_EVERY if self._pulse.serving else _ROLL_CALL_EVERY_WHILE_STARTING
+            await within(every, self._roll_call.wait())
 
     async def _await_exit(self) -> Symptom:
         await self._engine.exited.wait()
@@ -124,7 +150,8 @@ class Attempt:
         ticker = Ticker(every)
         look = None
         while True:
-            clock.advance(await ticker.tick())
+            elapsed = await ticker.tick()
+            clock.advance(0 if self._services.is_paused() else elapsed)
             if (novelty := self._pulse.reader.novelty) is None:
                 await _for_ever()
             else:
@@ -153,10 +180,14 @@ class Attempt:
         client = Client(target)
         try:
             self._prober = Prober(client, target, self._job.settings.hang_timeout)
-            watch = Watch(self._job, self._pulse, self._prober, self._on_probe)
+            watch = Watch(self._services, self._pulse, self._prober, self._tell_of_output)
             return await watch.until_fault(self._engine.keeper_pid)
         finally:
             await client.close()
+
+    def _tell_of_output(self, nonsense: str | None) -> None:
+        text = nonsense and redact(nonsense, self._job.secrets)
+        self._services.post(OutputJudged(self._number, text))
 
     async def _until_listening(self) -> None:
         """Until our engine listens, or a stranger who held its address has left."""

@@ -1,16 +1,22 @@
 """What the daemon was asked to supervise. It stays the same for the daemon's whole life."""
 
+import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.client import client_cert_problem
 from vllm_supervisor.command import flags
+from vllm_supervisor.command.arguments import Arguments
 from vllm_supervisor.command.recognise import Command, recognise
-from vllm_supervisor.command.target import Protocol, Target, secrets_of, target_of
+from vllm_supervisor.command.target import Protocol, Target, environ_of, secrets_of, target_of
+from vllm_supervisor.core.policy import Policy
 from vllm_supervisor.host.engine_config import with_config
+from vllm_supervisor.host.folder import Folder, absolute, folder_name, state_root
 from vllm_supervisor.host.installation import installed_version
 from vllm_supervisor.settings import ENV_PREFIX, Settings, stray_variables
-from vllm_supervisor.vocabulary import Address, UsageError
+from vllm_supervisor.text import secrets_in
+from vllm_supervisor.vocabulary import Address, SiteRule, UsageError
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +29,8 @@ class Job:
     secrets: frozenset[str]
     vllm_version: str | None
     warnings: tuple[str, ...]
+    policy: Policy
+    folder: Folder
 
     @property
     def is_vllm(self) -> bool:
@@ -46,9 +54,11 @@ def prepare(settings: Settings, argv: list[str], environ: Mapping[str, str]) -> 
         command=command.at_version(version),
         target=target,
         environ=_engine_environ(environ),
-        secrets=secrets_of(command, environ),
+        secrets=secrets_of(command, environ).union(*map(_secrets_of_rule, settings.policy.rules)),
         vllm_version=version,
         warnings=(*stray_variables(environ), *_caveats(command, target)),
+        policy=replace(settings.policy, fresh_cache=_fresh_cache(environ_of(command, environ))),
+        folder=Folder(state_root(settings.state_dir, environ) / folder_name(target, command)),
     )
     if job.admin_address.port == target.address.port and not target.uds:
         raise UsageError(f"listen is {job.admin_address}, but the engine needs that port")
@@ -70,6 +80,16 @@ def _target(settings: Settings, command: Command, environ: Mapping[str, str]) ->
     return target
 
 
+def _secrets_of_rule(rule: SiteRule) -> list[str]:
+    return secrets_in(rule.env) + Arguments(rule.flags).every_value(flags.HF_TOKEN)
+
+
+def _fresh_cache(environ: Mapping[str, str]) -> str:
+    """Inside vLLM's own cache, which has room and is likely a volume. Nothing is deleted."""
+    root = environ.get("VLLM_CACHE_ROOT") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/vllm"
+    return str(absolute(root) / f"fresh-{time.strftime('%Y%m%d')}-{secrets.token_hex(3)}")
+
+
 def _engine_environ(environ: Mapping[str, str]) -> dict[str, str]:
     # vLLM warns about VLLM_ variables that it does not know, or refuses to start.
     theirs = {name: value for name, value in environ.items() if not name.startswith(ENV_PREFIX)}
@@ -79,8 +99,14 @@ def _engine_environ(environ: Mapping[str, str]) -> dict[str, str]:
 
 def _caveats(command: Command, target: Target) -> list[str]:
     caveats = []
-    if why := command.why_not_rewritable:
-        caveats.append(f"{why}, so it will be restarted but not rewritten")
+    if command.spans_nodes:
+        caveats.append(
+            "this is one node of several, so after a fault it exits and never relaunches"
+        )
+    elif command.arguments is None:
+        caveats.append(
+            "the command is not recognisably vLLM, so it will be restarted but not rewritten"
+        )
     if target.protocol is not Protocol.HTTP:
         caveats.append("with no HTTP to probe, a crash will be noticed but a hang will not")
     elif command.arguments is None:

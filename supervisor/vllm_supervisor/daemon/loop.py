@@ -1,14 +1,12 @@
 """The one queue and its one reader.
 
-Signals, watchers and timers post events. The lifecycle turns each into a record for the observers
-and at most one effect, which runs as a task and answers with another event.
+Signals, commands, watchers and timers post events. The lifecycle turns each into a record for the
+observers and at most one effect, which runs as a task and answers with another event.
 """
 
 import asyncio
-import os
 import signal
 from functools import partial
-from typing import NoReturn
 
 from vllm_supervisor.core import lifecycle
 from vllm_supervisor.core.events import (
@@ -16,66 +14,97 @@ from vllm_supervisor.core.events import (
     Clear,
     Cleared,
     Diagnose,
-    Diagnosed,
     Event,
     Exit,
     Faulted,
+    Hold,
     Launch,
-    Ready,
     StopAsked,
+    Task,
     Wait,
 )
+from vllm_supervisor.core.life import Lifecycle
+from vllm_supervisor.core.nonsense import OutputJudge
+from vllm_supervisor.daemon import chores, preflight
+from vllm_supervisor.daemon.archive import Archive
 from vllm_supervisor.daemon.attempt import Attempt
+from vllm_supervisor.daemon.gpus import Gpus
 from vllm_supervisor.daemon.job import Job
-from vllm_supervisor.daemon.preflight import preflight
+from vllm_supervisor.daemon.observers import Observers
+from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.host.children import Children
 from vllm_supervisor.host.output import Console
-from vllm_supervisor.report.board import Board, EngineView
-from vllm_supervisor.report.log import log, log_transition
+from vllm_supervisor.report import config
+from vllm_supervisor.report.board import Board
+from vllm_supervisor.report.log import log
 from vllm_supervisor.vocabulary import Diagnosis, ExitCode
-from vllm_supervisor.web.routes import respond
+from vllm_supervisor.waiting import first_of
+from vllm_supervisor.web import control
+from vllm_supervisor.web.routes import Routes
 from vllm_supervisor.web.server import Server
 
-_RETRY_LISTEN_EVERY = 2.0
 _SIGNAL_ECHO = 0.25
-_REPORT_DROPS_EVERY = 10.0
+
+
+async def supervise(job: Job, console: Console) -> ExitCode:
+    archive = Archive(job)
+    await archive.open()
+    return await Daemon(job, console, archive).run()
 
 
 class Daemon:
-    def __init__(self, job: Job, console: Console) -> None:
+    def __init__(self, job: Job, console: Console, archive: Archive) -> None:
         self._job = job
-        self._console = console
         self._loop = asyncio.get_running_loop()
-        self._children = Children()
-        # Unbounded in name only: a launch posts at most five events, and signals are read at once.
+        # Unbounded in name only: its reader awaits nothing else.
         self._events: asyncio.Queue[Event | BaseException] = asyncio.Queue()
-        self._attempt: Attempt | None = None
+        self._first = first = lifecycle.begin(
+            job.policy, job.command, archive.memory, self._loop.time()
+        )
+        assert first.transition is not None
+        self._board = board = Board(
+            first.transition,
+            first.lifecycle,
+            clock=self._loop.time,
+            engine=lambda: self._attempt.view,
+            dropped_bytes=lambda: console.dropped,
+            store_errors=lambda: archive.errors,
+            hidden=job.secrets,
+        )
+        children = Children()
+        self._services = Services(
+            job,
+            console,
+            children,
+            archive,
+            Gpus(job, children),
+            OutputJudge(),
+            post=self._events.put_nowait,
+            on_probe=board.record_probe,
+            is_paused=lambda: board.life.paused,
+        )
+        self._observers = Observers(job, board, archive, lambda: self._attempt.evidence)
+        self._routes = Routes(board)
+        self._attempt: Attempt = Attempt(self._services, 0, job.command)
         self._effect: asyncio.Task[Event] | None = None
         self._finding: Diagnosis | None = None
         self._deaf_until = 0.0
-        self._first = lifecycle.begin(job.settings.policy, job.command, self._loop.time())
-        self._board = Board(
-            self._first.transition, self._loop.time, self._view, lambda: console.dropped
-        )
 
     async def run(self) -> ExitCode:
         self._listen_for_signals()
         for warning in self._job.warnings:
             log.warning("caveat", detail=warning)
-        chores = [asyncio.create_task(c) for c in (self._serve_routes(), self._report_drops())]
+        self._chores = self._begin_chores()
         decision = self._first
         while True:
-            self._board.record(decision.transition)
-            log_transition(decision.transition)
+            self._observers.tell(decision)
             if isinstance(decision.effect, Exit):
-                for chore in chores:
-                    chore.cancel()
-                return decision.effect.code
+                return await self._leave(decision.effect.code)
             if decision.effect is not None:
                 self._begin(decision.effect, decision.lifecycle.attempt)
             decision = await self._next_decision(decision.lifecycle)
 
-    async def _next_decision(self, life: lifecycle.Lifecycle) -> lifecycle.Decision:
+    async def _next_decision(self, life: Lifecycle) -> lifecycle.Decision:
         while True:
             event = await self._events.get()
             if isinstance(event, BaseException):
@@ -83,38 +112,67 @@ class Daemon:
             if decision := lifecycle.step(life, event, self._loop.time()):
                 return decision
 
-    def _begin(self, effect: Launch | Diagnose | Clear | Wait, number: int) -> None:
+    def _begin(self, effect: Task, number: int) -> None:
         if self._effect is not None:
             self._effect.cancel()
         if isinstance(effect, Launch):
-            on_ready = partial(self._events.put_nowait, Ready(number))
-            self._attempt = Attempt(self._job, effect, on_ready, self._board.record_probe)
+            self._attempt = Attempt(self._services, number, effect.command)
         self._effect = asyncio.create_task(self._carry_out(effect, number))
         self._effect.add_done_callback(self._post_answer)
 
-    async def _carry_out(self, effect: Launch | Diagnose | Clear | Wait, number: int) -> Event:
+    async def _carry_out(self, effect: Task, number: int) -> Event:
         attempt = self._attempt
-        assert attempt is not None
         match effect:
             case Launch():
-                if number == 1:
-                    self._finding = await preflight(self._job)
-                return Faulted(number, await attempt.run(self._children, self._console))
+                await self._prepare(number)
+                return Faulted(number, await attempt.run())
             case Diagnose(symptom):
-                diagnosis = await attempt.diagnose(symptom, self._finding)
-                return Diagnosed(number, diagnosis, attempt.view.version)
+                return await attempt.diagnose(symptom, self._finding)
+            case Hold():
+                return Faulted(number, await attempt.hold())
             case Clear():
                 return Cleared(number, await attempt.clear(effect))
             case Wait(seconds):
                 await asyncio.sleep(seconds)
                 return BackoffOver(number)
 
+    async def _prepare(self, number: int) -> None:
+        archive, gpus = self._services.archive, self._services.gpus
+        await preflight.reap_predecessor(archive)
+        if number == 1:
+            self._finding = await preflight.check_checkpoint(self._job)
+        # A launch can take the whole machine down, so its steps go to the disk first.
+        await asyncio.gather(archive.flush(), gpus.await_release())
+
+    async def _leave(self, code: ExitCode) -> ExitCode:
+        async def until_seen() -> ExitCode:
+            await self._routes.await_scrape()
+            return code
+
+        async def until_stopped() -> ExitCode:
+            while not isinstance(await self._events.get(), StopAsked):
+                pass
+            return ExitCode.OK
+
+        await self._services.archive.flush()
+        return code if code is ExitCode.OK else await first_of(until_seen(), until_stopped())
+
     def _post_answer(self, task: "asyncio.Task[Event]") -> None:
         if not task.cancelled():
             self._events.put_nowait(task.exception() or task.result())
 
-    def _view(self) -> EngineView:
-        return self._attempt.view if self._attempt else EngineView()
+    def _begin_chores(self) -> list["asyncio.Task[None]"]:
+        job, post = self._job, self._services.post
+        settings = config.document(job.settings, job.folder.path.parent, job.secrets)
+        work = (
+            chores.serve_routes(Server(self._routes.respond), job.admin_address),
+            chores.serve_control(
+                Server(partial(control.respond, self._board, settings, post)), job
+            ),
+            chores.tick(job, post),
+            chores.report_drops(self._services.console),
+        )
+        return [asyncio.create_task(chore) for chore in work]
 
     def _listen_for_signals(self) -> None:
         numbers = [signal.SIGTERM, signal.SIGINT]
@@ -128,34 +186,3 @@ class Daemon:
         if self._loop.time() >= self._deaf_until:
             self._deaf_until = self._loop.time() + _SIGNAL_ECHO
             self._events.put_nowait(StopAsked(number.name))
-
-    async def _serve_routes(self) -> None:
-        address = self._job.admin_address
-        server = Server(partial(respond, self._board))
-        told = ""
-        while True:
-            try:
-                listener = await server.listen(address)
-            except (OSError, OverflowError, UnicodeError) as error:
-                if (why := _explain(error)) != told:
-                    told = why
-                    detail = f"cannot serve the routes on {address}: {why}; still trying"
-                    log.error("routes_unavailable", detail=detail)
-                await asyncio.sleep(_RETRY_LISTEN_EVERY)
-            else:
-                log.info("routes_listening", detail=f"status and metrics at http://{address}")
-                await listener.serve_forever()
-
-    async def _report_drops(self) -> NoReturn:
-        told = 0
-        while True:
-            await asyncio.sleep(_REPORT_DROPS_EVERY)
-            if (dropped := self._console.dropped) > told:
-                detail = f"dropped {dropped - told} bytes of output that could not be written"
-                log.warning("output_dropped", detail=detail, bytes=dropped - told)
-                told = dropped
-
-
-def _explain(error: Exception) -> str:
-    code = getattr(error, "errno", None) or 0
-    return os.strerror(code) if code > 0 else str(error)

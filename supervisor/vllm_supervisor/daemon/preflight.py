@@ -1,20 +1,34 @@
-"""Checks the checkpoint before the first launch. It only warns: plugins can load odd formats."""
+"""What comes before the first launch."""
 
 from functools import partial
 
 from vllm_supervisor.command import flags
+from vllm_supervisor.daemon.archive import Archive
 from vllm_supervisor.daemon.job import Job
-from vllm_supervisor.host import checkpoint
+from vllm_supervisor.host import checkpoint, roster
 from vllm_supervisor.report.log import log
 from vllm_supervisor.vocabulary import Diagnosis, Kind
 from vllm_supervisor.waiting import in_thread, within
 
 _TIMEOUT = 5.0
+_REAP_PATIENCE = 60.0
 _SAFETENSORS_LOADERS = {None, "auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"}
 _CONFIG_OVERRIDES = (flags.HF_OVERRIDES, flags.HF_CONFIG_PATH, flags.QUANTIZATION)
 
 
-async def preflight(job: Job) -> Diagnosis | None:
+async def reap_predecessor(archive: Archive) -> None:
+    """End what a killed supervisor left running."""
+    if archive.roster is None:
+        return
+    reap = partial(roster.reap, archive.roster, _REAP_PATIENCE)
+    if reaped := await within(2 * _REAP_PATIENCE, in_thread(reap)):
+        detail = f"killed what an earlier supervisor left running: {', '.join(reaped)}"
+        log.warning("leftovers_reaped", detail=detail)
+    archive.keep_roster(None)
+
+
+async def check_checkpoint(job: Job) -> Diagnosis | None:
+    """It only warns: plugins can load odd formats."""
     try:
         found = await within(_TIMEOUT, in_thread(partial(_check, job)))
     except Exception:

@@ -1,31 +1,58 @@
 """What the watchers of one launch share: its log, and whether it has served."""
 
 import asyncio
-from collections.abc import Callable, Collection
+import time
+from collections import deque
+from collections.abc import Callable
 
 from vllm_supervisor.core.stopwatch import Stopwatch
 from vllm_supervisor.daemon.backlog import Backlog
+from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.diagnosis.reader import LogReader
 from vllm_supervisor.host.evidence import oom_kills
 from vllm_supervisor.report.log import log
 
 _QUIET_SPELL = 0.15
 _LONGEST_SETTLING = 0.5
+_MOST_XIDS = 64
+# An engine can finish the step that it is on, and more on its other devices, after an Xid.
+_XID_ECHO = 10.0
 
 
 class Pulse:
-    def __init__(self, secrets: Collection[str], on_ready: Callable[[], None]) -> None:
-        self.reader = LogReader(secrets, one_launch=True)
+    def __init__(self, job: Job, on_ready: Callable[[], None]) -> None:
+        self.launched_at = time.time() - 1  # File times are coarser than the clock.
+        self.reader = LogReader(job.secrets, one_launch=True, site_rules=job.policy.rules)
         self.log = self.reader.launch
         self.alarm = asyncio.Event()
         """Set by a fatal-looking line."""
         self.serving = False
+        """Whether it ever has."""
+        self.is_ready = False
+        self.version: str | None = None
+        """The first that the log names. Later on, a client could name one."""
         self.oom_kills = oom_kills()
         """The count when the engine last worked."""
         self._on_ready = on_ready
         self._clock = asyncio.get_running_loop().time
-        self._heard_at = 0.0
+        self._heard_at = self._worked_at = 0.0
+        self._xids: deque[tuple[float, int]] = deque(maxlen=_MOST_XIDS)
         self._backlog = Backlog(self._read, self.reader.skip)
+
+    @property
+    def xids(self) -> list[int]:
+        """Those that the engine has not clearly outlived."""
+        return [xid for at, xid in self._xids if at > self._worked_at - _XID_ECHO]
+
+    def excerpt(self, line: int | None) -> tuple[str, ...]:
+        assert self.reader.transcript is not None
+        return tuple(self.reader.transcript.around(line))
+
+    def hear_xid(self, xid: int) -> None:
+        if xid not in self.xids:
+            log.warning("xid", detail=f"the driver reports Xid {xid}", xid=xid)
+            self._xids.append((self._clock(), xid))
+        self.alarm.set()
 
     def hear(self, stream: str, chunk: bytes) -> None:
         self._heard_at = self._clock()
@@ -35,11 +62,14 @@ class Pulse:
         phase = self.log.startup_phase
         if self.reader.feed(stream, chunk):
             self.alarm.set()
+        if not (self.version or self.serving) and "version" in self.log.facts:
+            self.version = str(self.log.facts["version"])
         if (reached := self.log.startup_phase) is not phase:
             log.info("startup_phase", detail=reached.replace("_", " "), phase=reached)
 
     def worked_since(self, bookmark: int) -> None:
         """The engine has shown life after this place in its log."""
+        self._worked_at = self._clock()
         self.log.forget_before(bookmark)
         if not self.log.alarmed:
             self.oom_kills = oom_kills()
@@ -47,6 +77,8 @@ class Pulse:
             self.serving = True
             self.log.mark_serving()
             self.reader.novelty = None
+        if not self.is_ready:
+            self.is_ready = True
             self._on_ready()
 
     async def settle(self) -> None:

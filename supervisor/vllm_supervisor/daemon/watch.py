@@ -10,9 +10,10 @@ from functools import partial
 from typing import NoReturn
 
 from vllm_supervisor.core.hang import Silence
+from vllm_supervisor.core.nonsense import is_degenerate
 from vllm_supervisor.core.proof import SIGNS_OF_LIFE, ProbeJudge
-from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.daemon.pulse import Pulse, Ticker
+from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.host import vitals
 from vllm_supervisor.host.probes import Prober
 from vllm_supervisor.report.log import log
@@ -26,12 +27,17 @@ _MOST_PROBES = 3
 
 class Watch:
     def __init__(
-        self, job: Job, pulse: Pulse, prober: Prober, on_probe: Callable[[Outcome, float], None]
+        self,
+        services: Services,
+        pulse: Pulse,
+        prober: Prober,
+        on_output: Callable[[str | None], None],
     ) -> None:
-        self._job = job
+        self._services = services
+        self._job = job = services.job
         self._pulse = pulse
         self._prober = prober
-        self._on_probe = on_probe
+        self._on_output = on_output
         self._judge = ProbeJudge(job.is_vllm)
         self._hang_timeout = job.settings.hang_timeout
         self._look_every = min(1.0, self._hang_timeout / 8)
@@ -47,6 +53,7 @@ class Watch:
             self._follow_metrics(),
             self._ask_the_engine(),
             self._ask_the_system(keeper),
+            self._check_output(),
         )
 
     async def _probe(self) -> Symptom:
@@ -79,7 +86,7 @@ class Watch:
         began, bookmark = clock(), self._pulse.reader.position
         outcome = await self._prober.probe()
         if self._pulse.serving or outcome is not Outcome.REFUSED:
-            self._on_probe(outcome, clock() - began)
+            self._services.on_probe(outcome, clock() - began)
             self._tell_problem(outcome)
         if outcome in SIGNS_OF_LIFE:
             self._silence = None
@@ -112,7 +119,8 @@ class Watch:
         ticker = Ticker(self._look_every / 2)
         while True:
             elapsed = await ticker.tick()
-            if self._pulse.serving and self._silence:  # A start has its own clock.
+            # A start has its own clock.
+            if self._pulse.serving and self._silence and not self._services.is_paused():
                 self._silence.advance(elapsed)
                 if symptom := self._silence.verdict():
                     return symptom
@@ -150,6 +158,21 @@ class Watch:
                 silence.clients_waiting = await in_thread(look)
             stamp = await in_thread(partial(vitals.compile_cache_stamp, self._job.environ))
             silence.see_compile_caches(stamp)
+
+    async def _check_output(self) -> NoReturn:
+        settings, judge, prober = self._job.settings, self._services.output_judge, self._prober
+        while True:
+            if not (self._pulse.is_ready and prober.route):
+                await asyncio.sleep(settings.probe_interval)
+                continue
+            text = await prober.hear_it_speak()
+            if text is not None and is_degenerate(text):
+                text = await prober.hear_it_speak()  # Batching can change even a greedy answer.
+            sample = await prober.sample()
+            nonsense = judge.judge(text, sample.corrupted if sample else None)
+            if nonsense or text is not None:
+                self._on_output(nonsense)
+            await asyncio.sleep(settings.output_check_interval)
 
     async def _worrying_silence(self) -> Silence:
         while True:

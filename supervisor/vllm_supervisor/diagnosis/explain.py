@@ -8,12 +8,11 @@ from vllm_supervisor.diagnosis import shapes
 from vllm_supervisor.diagnosis.causes import Cause
 from vllm_supervisor.diagnosis.facts import Facts, in_full_capture
 from vllm_supervisor.diagnosis.kinds import PROFILES
-from vllm_supervisor.diagnosis.launch import LaunchLog
+from vllm_supervisor.diagnosis.launch import LaunchLog, SiteMatch
 from vllm_supervisor.text import redact
-from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase, Reason, Symptom
+from vllm_supervisor.vocabulary import STANDSTILLS, Diagnosis, Kind, Phase, Reason, Symptom
 
 LONGEST_CAUSE = 500
-_STANDSTILLS = {Reason.HUNG, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT}
 # The lines of a long message that carry its point.
 _TELLING = re.compile(
     r"Value error|Assertion failed|Explanation: |nccl\w+Error|Last error|Input should"
@@ -36,16 +35,22 @@ def diagnose(launch: LaunchLog, symptom: Symptom | None, secrets: Collection[str
     phase = launch.phase(cause)
     if phase is None and (symptom or (cause and cause.kind in _AT_START)):
         phase = Phase.STARTUP
+    facts = dict(launch.facts)
     if symptom and (cause is None or _symptom_says_more(symptom, cause)):
         found = _from_symptom(symptom, phase, launch.symptom_line)
     elif cause:
-        found = _from_cause(cause, phase, launch.facts, secrets)
+        facts |= _facts_of(cause)
+        found = _from_cause(cause, phase, facts, secrets)
         # Give up only on an error that is known to have ended the launch.
-        if cause.error.is_merely_logged or (symptom and symptom.reason in _STANDSTILLS):
+        if cause.error.is_merely_logged or (symptom and symptom.reason in STANDSTILLS):
             found = replace(found, curable=True)
+            facts.pop("exception", None)
     else:
         found = plain(Kind.NONE, phase, None)
-    return without_secrets(replace(found, facts=launch.facts), secrets)
+    if found.kind is not Kind.NONE and (match := launch.site_match):
+        facts["site_rule"] = match.rule.name
+        found = _by_site_rule(found, match)
+    return without_secrets(replace(found, facts=facts), secrets)
 
 
 def without_secrets(found: Diagnosis, secrets: Collection[str]) -> Diagnosis:
@@ -68,20 +73,41 @@ def plain(kind: Kind, phase: Phase | None, cause: str | None, line: int | None =
     return Diagnosis(kind, phase, cause, line, says, advice, curable)
 
 
+def _facts_of(cause: Cause) -> Facts:
+    facts: Facts = {}
+    if cause.error.is_exception and not cause.is_consequence:
+        facts["exception"] = re.split(r"[:(]", cause.error.record.message)[0][:100]
+    if cause.kind is Kind.GPU_OOM and _held_by_others(cause.error.text):
+        facts["device_shared"] = True
+    return facts
+
+
+def _by_site_rule(found: Diagnosis, match: SiteMatch) -> Diagnosis:
+    if found.kind is not match.rule.kind:
+        found = plain(match.rule.kind, found.phase, match.message, match.line)
+    return replace(
+        found, explanation=f"The site rule {match.rule.name} matches. {found.explanation}"
+    )
+
+
 def _symptom_says_more(symptom: Symptom, cause: Cause) -> bool:
+    if symptom.reason is Reason.BAD_OUTPUT:
+        return True
     if symptom.oom_killed:
         return cause.is_consequence
     # A process that hung was not ended by a stray exception.
     is_stray = cause.rule is None and not cause.error.in_engine
-    return symptom.reason in _STANDSTILLS and (is_stray or cause.kind is Kind.ENGINE_HANG)
+    return symptom.reason in STANDSTILLS and (is_stray or cause.kind is Kind.ENGINE_HANG)
 
 
 def _from_symptom(symptom: Symptom, phase: Phase | None, line: int | None) -> Diagnosis:
     detail = symptom.detail
-    if symptom.reason in _STANDSTILLS:
+    if symptom.reason in STANDSTILLS:
         found = plain(Kind.ENGINE_HANG, phase, detail, line)
         slow = "If it was only slow, raise hang-timeout, startup-timeout or startup-stall-timeout."
         return replace(found, advice=(*found.advice, slow))
+    if symptom.reason is Reason.BAD_OUTPUT:
+        return plain(Kind.BAD_OUTPUT, phase, detail, line)
     if symptom.oom_killed:
         says = "The kernel killed a process of the engine's cgroup because RAM had run out."
         return replace(plain(Kind.HOST_MEMORY, phase, detail, line), explanation=says)
@@ -104,7 +130,7 @@ def _from_cause(
             advice=_filled(rule.advice, facts) or found.advice,
             curable=found.curable if rule.curable is None else rule.curable,
         )
-    if cause.kind is Kind.GPU_OOM and _held_by_others(cause.error.text):
+    if "device_shared" in facts:
         says = "The device ran out of memory, and this process held under half of it."
         advice = ("Look for another process on the device.", *found.advice)
         return replace(found, explanation=says, advice=advice, curable=True)

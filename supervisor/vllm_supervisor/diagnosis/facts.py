@@ -18,6 +18,11 @@ _PATTERNS = [
         ("with config", r" pipeline_parallel_size=(?P<pipeline_parallel_size>\d+)"),
         ("with config", r" data_parallel_size=(?P<data_parallel_size>\d+)"),
         ("with config", r" max_seq_len=(?P<max_model_len>\d+)"),
+        # The compiler's last range ends at the largest batch.
+        (
+            "chunked_prefill=True",
+            r"'compile_ranges_\w+': \[(?:\d+, )*(?P<max_num_batched_tokens>\d+)]",
+        ),
         ("non-default args", r"'model(?:_tag)?': '(?P<model>[^']+)'"),
         ("non-default args", r"'quantization': '(?P<quantization>[\w-]+)'"),
         ("non-default args", r"'tensor_parallel_size': (?P<tensor_parallel_size>\d+)"),
@@ -31,6 +36,9 @@ _PATTERNS = [
         ("Capturing", r"^Capturing \w+ graphs \([^)]*?(?P<capture_mode>PIECEWISE|FULL)\)"),
         ("maximum model length is", r"length is (?P<longest_context_that_fits>\d+)"),
         ("stored in KV cache", r"stored in KV cache \((?P<longest_context_that_fits>\d+)\)"),
+        ("KV cache is needed", r"\((?P<kv_cache_needed_gib>\d+\.?\d*) GiB KV cache is needed"),
+        ("KV cache is needed", r"available KV cache memory \((?P<kv_cache_gib>\d+\.?\d*) GiB"),
+        ("Chunked prefill is enabled", r"tokens=(?P<max_num_batched_tokens>\d+)"),
         ("Mamba cache blocks", r"blocks \((?P<mamba_blocks>\d+)\)"),
         ("is less than", r"\((?P<free_gib>\d+\.?\d*)/(?P<total_gib>\d+\.?\d*) GiB\)"),
         ("derived max_model_len", r"derived max_model_len \(\w+=(?P<model_context>\d+)"),

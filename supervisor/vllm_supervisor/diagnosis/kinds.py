@@ -32,7 +32,7 @@ PROFILES = {
     Kind.ENGINE_HANG: Profile(
         "The engine's processes were alive, but made no progress. The log does not show why.",
         (
-            "Next time, run `py-spy dump --pid PID` on a worker to see where it waits.",
+            "See where it waited: with py-spy installed, the incident record has its stacks.",
             "If it recurs, try --no-async-scheduling, then --enforce-eager.",
         ),
     ),
@@ -114,6 +114,14 @@ PROFILES = {
         (
             "Look for Xid lines in `dmesg -T`, and run your vendor's diagnostics.",
             "Reset the device or reboot. If it recurs, take the machine out of service.",
+        ),
+    ),
+    Kind.BAD_OUTPUT: Profile(
+        "The engine answers, but with nonsense. The likely cause is NaN logits, from a faulty "
+        "kernel, a captured graph or a poisoned prefix cache.",
+        (
+            "Run `vllm-supervisor restart`, or set on-bad-output to restart.",
+            "If it recurs, try piecewise graphs, --no-enable-prefix-caching, then --enforce-eager.",
         ),
     ),
 }

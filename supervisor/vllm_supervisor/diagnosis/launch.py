@@ -1,6 +1,8 @@
 """What the log of one launch has shown so far."""
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from vllm_supervisor.diagnosis import causes, facts, markers
 from vllm_supervisor.diagnosis.causes import Cause
@@ -8,19 +10,27 @@ from vllm_supervisor.diagnosis.errors import Chain, Error, Form, Tracebacks
 from vllm_supervisor.diagnosis.records import Record
 from vllm_supervisor.diagnosis.rules import classify
 from vllm_supervisor.diagnosis.rules.process import CAUSE_NOT_SHOWN, STANDSTILL
-from vllm_supervisor.vocabulary import Phase, StartupPhase, Symptom
+from vllm_supervisor.vocabulary import Phase, SiteRule, StartupPhase, Symptom
 
 _MOST_ERRORS = 128
 _REPEATS_OF_A_STANDSTILL = 3
-_STARTUP_ORDER = list(StartupPhase)
 _QUIET_LEVELS = {"DEBUG", "INFO", "WARNING"}
 # Warnings without a level, such as Python's and PyTorch's. NCCL's are errors in all but name.
 _WARNING = re.compile(r"\w*Warning: |^\[W\d* |\bWARNING\b|NCCL INFO|UCX +WARN")
 _ENGINE_IS_DEAD = re.compile(r"[\w.]*EngineDeadError")
 
 
+class SiteMatch(NamedTuple):
+    rule: SiteRule
+    message: str
+    line: int
+    position: int
+
+
 class LaunchLog:
-    def __init__(self) -> None:
+    def __init__(self, site_rules: Sequence[SiteRule] = ()) -> None:
+        self._site_rules = site_rules
+        self._site_matches: dict[str, SiteMatch] = {}
         self.facts: facts.Facts = {}
         self.startup_phase = StartupPhase.LAUNCHING
         self.serving = False
@@ -48,6 +58,12 @@ class LaunchLog:
     def start_failed(self) -> bool:
         return not self.serving and self._announced(markers.START_FAILED)
 
+    @property
+    def site_match(self) -> SiteMatch | None:
+        """Of the operator's first rule that matched since the engine last worked."""
+        matches = (self._site_matches.get(rule.name) for rule in self._site_rules)
+        return next(filter(None, matches), None)
+
     def read(self, stream: str, record: Record, line: int, position: int) -> bool:
         """Take one record, and say whether it looks fatal."""
         message = record.message
@@ -57,6 +73,9 @@ class LaunchLog:
             self._follow(record, line, position)
         if record.level in _QUIET_LEVELS and "exited unexpectedly" not in message:
             return False
+        for rule in self._site_rules:
+            if rule.pattern.search(message):
+                self._site_matches[rule.name] = SiteMatch(rule, message, line, position)
 
         if markers.CALL_FAILED.match(message) and not self._announced(markers.SERVING_FAILED):
             self.forget_before(position)
@@ -81,6 +100,7 @@ class LaunchLog:
         """The engine has worked since this point, so nothing before it was fatal."""
         for errors in (self._errors, self._announcements, self._standstill):
             errors[:] = [error for error in errors if error.position > position]
+        self._site_matches = {n: m for n, m in self._site_matches.items() if m.position > position}
         if self._stopped_at is not None and self._stopped_at <= position:
             self._stopped_at = None
 
@@ -165,7 +185,7 @@ class LaunchLog:
             self._standstill.clear()
         marker = markers.STARTUP.match(record.message)
         phase = StartupPhase[marker.lastgroup] if marker and marker.lastgroup else None
-        if phase and _STARTUP_ORDER.index(phase) > _STARTUP_ORDER.index(self.startup_phase):
+        if phase and phase.rank > self.startup_phase.rank:
             self.startup_phase = phase
             # One worker going on says nothing of another. The start as a whole going on does.
             if record.level and not self._announcements:

@@ -1,7 +1,7 @@
 """Follows a log, live or saved, and diagnoses each launch in it."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from vllm_supervisor.diagnosis import markers
 from vllm_supervisor.diagnosis.explain import diagnose
@@ -9,15 +9,31 @@ from vllm_supervisor.diagnosis.launch import LaunchLog
 from vllm_supervisor.diagnosis.lines import LineSplitter
 from vllm_supervisor.diagnosis.novelty import Novelty
 from vllm_supervisor.diagnosis.records import LONGEST_MESSAGE, SUPERVISOR, Record, parse_line
-from vllm_supervisor.vocabulary import PROOFS, Diagnosis, Kind, Reason, StartupPhase, Symptom
+from vllm_supervisor.diagnosis.transcript import Transcript
+from vllm_supervisor.vocabulary import (
+    PROOFS,
+    Diagnosis,
+    Kind,
+    Reason,
+    SiteRule,
+    StartupPhase,
+    Symptom,
+)
 
 MOST_FAILURES = 100
 
 
 class LogReader:
-    def __init__(self, secrets: Collection[str] = (), one_launch: bool = False) -> None:
+    def __init__(
+        self,
+        secrets: Collection[str] = (),
+        one_launch: bool = False,
+        site_rules: Sequence[SiteRule] = (),
+    ) -> None:
         """With `one_launch`, no line can start another: the daemon knows when it launches."""
-        self.launch = LaunchLog()
+        self._site_rules = site_rules
+        self.transcript = Transcript() if one_launch else None
+        self.launch = LaunchLog(self._site_rules)
         self.novelty = Novelty() if one_launch else None
         """Set it to None once the start is over."""
         self.position = 0
@@ -48,6 +64,8 @@ class LogReader:
         fatal = False
         is_calm = self.launch.is_calm and not self.novelty
         for line in lines:
+            if self.transcript:
+                self.transcript.add(self._line, line)
             if not (is_calm and _is_routine(line)):
                 for record in parse_line(line):
                     fatal |= self._take(stream, record)
@@ -94,7 +112,7 @@ class LogReader:
         if diagnosis.kind is not Kind.NONE:
             self.failures.append(diagnosis)
             self.failure_count += 1
-        self.launch = LaunchLog()
+        self.launch = LaunchLog(self._site_rules)
 
 
 def _is_routine(line: bytes) -> bool:

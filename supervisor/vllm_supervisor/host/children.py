@@ -8,9 +8,23 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from vllm_supervisor.waiting import within
+
+LONGEST_OUTPUT = 2**16
+
+
+def own_python(module: str, argument: str) -> list[str]:
+    """The command that calls `main(argument)` in one of our modules.
+
+    -S, with our path handed over: the .pth files of a vLLM environment import more than we use.
+    """
+    code = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(sys.argv[1])"
+    return [sys.executable, "-S", "-c", code, argument, *sys.path]
 
 
 @dataclass
@@ -34,6 +48,17 @@ class Children:
         child = Child(subprocess.Popen(argv, **options))
         self._running[child.process.pid] = child
         return child
+
+    async def output_of(self, argv: Sequence[str], timeout: float, **options: Any) -> str:
+        """What a program prints before it ends or its time does."""
+        with os.fdopen(os.memfd_create("output"), "rb") as output:
+            options = {"stdin": subprocess.DEVNULL, "stderr": output, **options}
+            child = self.spawn(argv, stdout=output, start_new_session=True, **options)
+            try:
+                await within(timeout, child.exited.wait())
+            finally:
+                child.send_signal(signal.SIGKILL)
+            return os.pread(output.fileno(), LONGEST_OUTPUT, 0).decode(errors="replace")
 
     def _reap(self) -> None:
         while True:

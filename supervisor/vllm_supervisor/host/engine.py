@@ -5,21 +5,15 @@ import json
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from vllm_supervisor.host import tree
-from vllm_supervisor.host.children import Child, Children
+from vllm_supervisor.host.children import Child, Children, own_python
 from vllm_supervisor.host.leftovers import Leftovers
 from vllm_supervisor.waiting import in_thread, within
 
-# -S, with our path handed over: the .pth files of a vLLM environment import more than we use.
-_RUN_KEEPER = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from vllm_supervisor.host.keeper import main; main(int(sys.argv[1]))"
-)
 _KEEPER_PATIENCE = 1.0
 
 
@@ -33,6 +27,10 @@ class Engine:
         self._socket: socket.socket | None = None
         self._inbox = b""
         self._leftovers: Leftovers | None = None
+
+    @property
+    def was_started(self) -> bool:
+        return self._keeper is not None
 
     @property
     def keeper_pid(self) -> int:
@@ -51,7 +49,7 @@ class Engine:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._keeper = children.spawn(
-                [sys.executable, "-S", "-c", _RUN_KEEPER, str(theirs.fileno()), *sys.path],
+                own_python("vllm_supervisor.host.keeper", str(theirs.fileno())),
                 env=environ,
                 stdin=subprocess.DEVNULL,
                 stdout=outputs[0],

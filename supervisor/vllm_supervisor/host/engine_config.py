@@ -13,7 +13,7 @@ import yaml
 from vllm_supervisor.command.arguments import config_index
 from vllm_supervisor.command.options import entry_words
 from vllm_supervisor.command.recognise import Command
-from vllm_supervisor.settings import read_text, yaml_problem
+from vllm_supervisor.settings.files import read_text, yaml_problem
 from vllm_supervisor.vocabulary import EngineConfigError, UsageError
 
 

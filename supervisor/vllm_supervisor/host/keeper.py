@@ -137,5 +137,5 @@ def _prepare_engine() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
 
-def main(descriptor: int) -> None:
-    Keeper(socket.socket(fileno=descriptor)).run()
+def main(descriptor: str) -> None:
+    Keeper(socket.socket(fileno=int(descriptor))).run()

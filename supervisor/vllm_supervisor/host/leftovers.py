@@ -22,18 +22,26 @@ _SEGMENT = re.compile(
 
 class Leftovers:
     def __init__(self, uds: str | None) -> None:
-        self._seen = self._theirs = _segments().keys() | _bound_sockets().keys()
+        self._seen = self._theirs = _segments().keys() | bound_sockets().keys()
         self._claimed: set[Path] = set()
         # vLLM binds --uds early, and a bad start can end before anyone sees it held.
         if uds and not os.path.lexists(uds):
             self._claimed.add(Path(uds))
 
+    @classmethod
+    def inherited(cls, uds: str | None) -> "Leftovers":
+        """Of a launch that began before this process did."""
+        leftovers = cls(None)
+        leftovers._theirs = set()
+        leftovers._claimed = {Path(uds)} if uds else set()
+        return leftovers
+
     def any_new(self) -> bool:
         """Cheaply tell whether a `claim` could find more than the last one did."""
-        return bool((_segments().keys() | _bound_sockets().keys()) - self._seen)
+        return bool((_segments().keys() | bound_sockets().keys()) - self._seen)
 
     def claim(self, processes: Iterable[psutil.Process]) -> None:
-        segments, sockets = _segments(), _bound_sockets()
+        segments, sockets = _segments(), bound_sockets()
         held = _held_by(process.pid for process in processes)
         self._seen = segments.keys() | sockets.keys()
         ours = {path for path, handles in (segments | sockets).items() if handles & held}
@@ -45,7 +53,7 @@ class Leftovers:
         segments = {path: held for path, held in _segments().items() if path in self._claimed}
         in_use = _held_by(psutil.pids()) if segments else set()
         unused = [path for path, handles in segments.items() if not handles & in_use]
-        bound = {path.absolute() for path in _bound_sockets()}
+        bound = {path.absolute() for path in bound_sockets()}
         unused += [p for p in self._claimed if _is_socket(p) and p.absolute() not in bound]
         for path in unused:
             with suppress(OSError):
@@ -62,7 +70,7 @@ def _segments() -> dict[Path, set[str]]:
     return found
 
 
-def _bound_sockets() -> dict[Path, set[str]]:
+def bound_sockets() -> dict[Path, set[str]]:
     found: dict[str, set[str]] = {}
     for row in _lines("/proc/net/unix")[1:]:
         fields = row.split(maxsplit=7)

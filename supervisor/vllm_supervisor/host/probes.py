@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_supervisor.client import Client, Reply
 from vllm_supervisor.command.target import Target
+from vllm_supervisor.core import nonsense
 from vllm_supervisor.core.progress import Sample, parse_metrics
 from vllm_supervisor.vocabulary import Outcome
 from vllm_supervisor.waiting import within
@@ -21,11 +22,20 @@ class Route(NamedTuple):
 
 
 _HEALTH_GENERATE = Route("/health_generate", None)
-_ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
-_GENERATING = (
-    Route("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **_ONE_TOKEN}),
-    Route("/v1/completions", {"prompt": "Hi", **_ONE_TOKEN}),
-)
+
+
+def _greedy(prompt: str, tokens: int) -> tuple[Route, Route]:
+    sampling = {"max_tokens": tokens, "temperature": 0}
+    return (
+        Route(
+            "/v1/chat/completions", {"messages": [{"role": "user", "content": prompt}], **sampling}
+        ),
+        Route("/v1/completions", {"prompt": prompt, **sampling}),
+    )
+
+
+_GENERATING = _greedy("Hi", 1)
+_SPEECHES = _greedy("The days of the week are Monday,", nonsense.TOKENS)
 _ROUTES = (
     *_GENERATING,
     Route("/v1/embeddings", {"input": "Hi"}),
@@ -60,14 +70,8 @@ class Prober:
         return self._engines[self._turn] if len(self._engines) > 1 else None
 
     async def probe(self) -> Outcome:
-        # A request to a sleeping engine waits for ever, or in vLLM 0.11 crashes it.
-        for question in ("is_sleeping", "is_paused"):
-            reply = await self._get_optional(f"/{question}")
-            if reply and reply.json().get(question) is True:
-                return await self.check_health() or Outcome.ASLEEP
-            if reply and not reply.status and not reply.turned_away:
-                self.problem = reply.problem
-                return await self._unless_dead(Outcome.UNANSWERED, reply)
+        if outcome := await self._why_not_to_ask():
+            return outcome
         if (route := self.route) is not None:
             turn = self._turn
             reply = await self._send(route)
@@ -79,6 +83,14 @@ class Prober:
         if asyncio.get_running_loop().time() < self._rejected_until:
             return await self._shallow()
         return await self._discover()
+
+    async def hear_it_speak(self) -> str | None:
+        """The text of a short greedy answer. None if it gives none, which proves nothing."""
+        route = self.route
+        if route is None or route not in _GENERATING or await self._why_not_to_ask():
+            return None
+        reply = await self._send(_SPEECHES[_GENERATING.index(route)])
+        return _text_of(reply.json()) if reply.ok else None
 
     async def check_health(self) -> Outcome | None:
         """REFUSED or UNHEALTHY. A 200 is None, since a hung engine answers 200 too."""
@@ -92,6 +104,17 @@ class Prober:
     async def sample(self) -> Sample | None:
         reply = await self._get_optional("/metrics")
         return parse_metrics(reply.body.decode(errors="replace")) if reply and reply.ok else None
+
+    async def _why_not_to_ask(self) -> Outcome | None:
+        """A request to a sleeping engine waits for ever, or in vLLM 0.11 crashes it."""
+        for question in ("is_sleeping", "is_paused"):
+            reply = await self._get_optional(f"/{question}")
+            if reply and reply.json().get(question) is True:
+                return await self.check_health() or Outcome.ASLEEP
+            if reply and not reply.status and not reply.turned_away:
+                self.problem = reply.problem
+                return await self._unless_dead(Outcome.UNANSWERED, reply)
+        return None
 
     async def _discover(self) -> Outcome:
         models = await self._client.request("/v1/models", self._timeout)
@@ -199,3 +222,15 @@ def _was_aborted(content: Mapping[str, object]) -> bool:
         case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
             return True
     return False
+
+
+def _text_of(content: Mapping[str, object]) -> str | None:
+    match content:
+        case _ if _was_aborted(content):
+            return None
+        case {"choices": [{"text": str(text)}, *_]}:
+            return text
+        case {"choices": [{"message": dict(message)}, *_]}:
+            thought = message.get("reasoning") or message.get("reasoning_content")
+            return f"{thought or ''}{message.get('content') or ''}"
+    return None

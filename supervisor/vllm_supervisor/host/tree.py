@@ -16,7 +16,7 @@ def members(keeper: int) -> list[psutil.Process]:
         found = psutil.Process(keeper).children(recursive=True)
     except psutil.NoSuchProcess:
         found = []
-    return [process for process in found or _orphans(keeper) if _is_alive(process)]
+    return [process for process in found or _orphans(keeper) if is_alive(process)]
 
 
 def kill(processes: list[psutil.Process]) -> None:
@@ -44,7 +44,7 @@ def _orphans(session: int) -> list[psutil.Process]:
     return list(found)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     """A process whose main thread has ended shows as a zombie while others hold the device."""
     try:
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from vllm_supervisor.core.life import Lifecycle
 from vllm_supervisor.vocabulary import (
     Diagnosis,
     Kind,
@@ -35,7 +36,6 @@ class EngineView:
     pid: int | None = None
     version: str | None = None
     startup_phase: StartupPhase = StartupPhase.LAUNCHING
-    changes: tuple[str, ...] = ()
     probe_route: str | None = None
     probe_problem: str | None = None
 
@@ -44,15 +44,23 @@ class Board:
     def __init__(
         self,
         first: Transition,
+        life: Lifecycle,
         clock: Callable[[], float],
         engine: Callable[[], EngineView],
         dropped_bytes: Callable[[], int],
+        store_errors: Callable[[], int],
+        hidden: Collection[str],
     ) -> None:
+        self.life = life
         self.clock = clock
         self.engine = engine
         self.dropped_bytes = dropped_bytes
+        self.store_errors = store_errors
+        self.hidden = hidden
         self.latest = first
         self.state_since = first.at
+        self.incident: str | None = None
+        """The latest one's id."""
         self.last_fault: Diagnosis | None = None
         self.faults: Counter[tuple[Kind, Phase | None]] = Counter()
         self.reasons: Counter[Reason] = Counter()
@@ -85,7 +93,7 @@ class Board:
         if transition.state is State.SERVING and self._down_since is not None:
             self.recovery_seconds.observe(transition.at - self._down_since)
             self._down_since = None
-        if (fault := transition.diagnosis) and transition.state is not State.FAILED:
+        if fault := transition.new_fault:
             self.last_fault = fault
             self.faults[fault.kind, fault.phase] += 1
         if transition.state is not self.latest.state:

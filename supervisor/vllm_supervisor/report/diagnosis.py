@@ -7,6 +7,7 @@ from vllm_supervisor.text import printable
 
 _ATTACHED_LINES = 10
 _ACTIONS = {
+    "none": "report it",
     "restart": "restart unchanged",
     "degrade": "restart with safer settings",
     "stop": "stop",

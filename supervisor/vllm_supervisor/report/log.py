@@ -15,6 +15,8 @@ log: FilteringBoundLogger = structlog.get_logger()
 
 _FREE_TEXT = {"detail", "exception"}
 _ROUTINE = {Reason.LAUNCHED, Reason.READY, Reason.RELAUNCHED, Reason.STOP_ASKED, Reason.STOPPED}
+_ROUTINE |= {Reason.RESTART_ASKED, Reason.RETRY_WINDOW, Reason.RESUMED, Reason.RESET}
+_ROUTINE |= {Reason.TRIAL_PASSED, Reason.GOOD_OUTPUT_SEEN}
 
 
 def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[str]) -> None:
@@ -65,7 +67,7 @@ def _render_for_people(_: object, __: str, event: EventDict) -> str:
     if fault := event.get("diagnosis"):
         if event["state"] is State.FAILED:
             lines += describe(fault)
-        elif fault["action"] is not Action.STOP:
+        elif fault["action"] is not Action.STOP or event["state"] is State.BACKOFF:
             lines.insert(0, f"{fault['kind']} during {fault['phase']}: {fault['root_cause']}")
     return "\n".join(f"{head} {printable(line)}" for line in lines)
 

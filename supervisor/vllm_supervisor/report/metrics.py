@@ -60,6 +60,11 @@ class _BoardCollector(Collector):
             "",
             {(): board.ready and board.engine().probe_route is not None},
         )
+        yield _gauge("paused", "1 between `pause` and `resume`.", "", {(): board.life.paused})
+        yield _gauge(
+            "bad_output", "1 while the engine answers nonsense.", "", {(): board.life.bad_output}
+        )
+        yield _counter("store_errors", "Failed writes of state.", "", {(): board.store_errors()})
         yield _counter("restarts", "Launches after the first.", "", {(): board.restarts})
         yield _counter(
             "faults",

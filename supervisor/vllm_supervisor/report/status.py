@@ -1,28 +1,42 @@
 """The /status document, and its form for people."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 from vllm_supervisor import __version__
+from vllm_supervisor.core.outlook import how_to_undo, what_next
 from vllm_supervisor.report.board import Board
 from vllm_supervisor.report.diagnosis import describe
-from vllm_supervisor.text import duration, printable
+from vllm_supervisor.report.incident import timestamp
+from vllm_supervisor.text import duration, printable, redact
 
 
 def document(board: Board) -> dict[str, Any]:
-    engine, latest = board.engine(), board.latest
+    engine, latest, life = board.engine(), board.latest, board.life
+    in_state = board.clock() - board.state_since
     return {
         "state": latest.state,
         "ready": board.ready,
-        "seconds_in_state": round(board.clock() - board.state_since, 1),
+        "since": timestamp(ago=in_state),
+        "seconds_in_state": round(in_state, 1),
         "reason": latest.reason,
-        "detail": latest.detail,
+        "detail": redact(latest.detail, board.hidden),
+        "next": what_next(life),
         "startup_phase": board.startup_phase,
+        "paused": life.paused,
+        "observe_only": life.policy.observe_only,
+        "bad_output": life.bad_output,
         "restarts": board.restarts,
+        "failures_in_a_row": life.memory.failures,
         "degraded": latest.steps,
-        "changes": engine.changes,
+        "changes": [redact(change, board.hidden) for change in life.changes],
+        "rungs": list(_rungs(board)),
+        "withdrawn": life.memory.withdrawn,
+        "undo": how_to_undo(life),
         "last_fault": asdict(board.last_fault) if board.last_fault else None,
+        "incident": board.incident,
         "downtime_seconds": round(board.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
         "engine_pid": engine.pid,
@@ -31,19 +45,45 @@ def document(board: Board) -> dict[str, Any]:
     }
 
 
+def _rungs(board: Board) -> Iterator[dict[str, object]]:
+    life = board.life
+    for index, rung in enumerate(life.running):
+        before, after = (life.command_with(life.running[:end]) for end in (index, index + 1))
+        yield {
+            "steps": [change.name for change in rung.changes],
+            "cause": rung.cause,
+            "changes": [redact(change, board.hidden) for change in after.changes_from(before)],
+        }
+
+
 def summary(status: Mapping[str, Any]) -> str:
-    phase = f" ({status['startup_phase']})" if status["startup_phase"] else ""
-    probe = status["probe"]
-    rows = [
-        ("State", f"{status['state']}{phase} for {duration(status['seconds_in_state'])}"),
-        ("Last step", status["detail"]),
-        ("Restarts", f"{status['restarts']}"),
-        ("Downtime", f"{duration(status['downtime_seconds'])} in all"),
-        ("Degraded", ", ".join(status["degraded"]) or "no"),
-        *(("", change) for change in status["changes"]),
-        ("Probe", probe["route"] or probe["problem"] or "none"),
-    ]
-    lines = [f"{name:<12}{printable(value)}" for name, value in rows]
+    lines = [f"{name:<12}{printable(value)}" for name, value in _rows(status)]
     if fault := status["last_fault"]:
         lines += ["", "The last fault:", *describe(fault)]
     return "\n".join(lines)
+
+
+def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    notes = [status["startup_phase"]]
+    notes += (
+        name.replace("_", " ") for name in ("paused", "observe_only", "bad_output") if status[name]
+    )
+    state = status["state"] + "".join(f" ({note})" for note in notes if note)
+    since = datetime.fromisoformat(status["since"]).astimezone()
+    yield "State", f"{state} for {duration(status['seconds_in_state'])}, since {since:%F %T %Z}"
+    yield "Last step", status["detail"]
+    yield "Next", status["next"]
+    yield "Restarts", f"{status['restarts']}"
+    yield "Downtime", f"{duration(status['downtime_seconds'])} in all"
+    if not status["rungs"]:
+        yield "Flags", "your own"
+    for rung in status["rungs"]:
+        yield "Degraded", f"{', '.join(rung['steps'])}, because of {rung['cause']}"
+        yield from (("", f"  {change}") for change in rung["changes"])
+    if status["withdrawn"]:
+        yield "Withdrawn", ", ".join(status["withdrawn"])
+    if status["undo"]:
+        yield "To undo", status["undo"]
+    yield "Probe", status["probe"]["route"] or status["probe"]["problem"] or "none"
+    if status["incident"]:
+        yield "Incident", f"`vllm-supervisor incidents {status['incident']}`"

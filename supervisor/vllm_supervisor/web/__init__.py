@@ -1,1 +1,1 @@
-"""The supervisor's own HTTP routes."""
+"""The supervisor's own HTTP routes, and its control socket."""

@@ -1,29 +1,52 @@
 """What each read-only route answers."""
 
-import json
+import asyncio
 from http import HTTPStatus
-from typing import NamedTuple
 
 from vllm_supervisor.report import metrics, status
 from vllm_supervisor.report.board import Board
+from vllm_supervisor.waiting import within
+from vllm_supervisor.web.server import Request, Response
+
+_LONGEST_WAIT_FOR_A_SCRAPE = 60.0
+_SCRAPER_GONE_AFTER = 300.0
 
 
-class Response(NamedTuple):
-    status: HTTPStatus
-    body: bytes
-    content_type: str = "text/plain; charset=utf-8"
+class Routes:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._scraped = asyncio.Event()
+        self._scraped_at: float | None = None
+
+    def respond(self, request: Request) -> Response:
+        board = self._board
+        if request.method not in {"GET", "HEAD"}:
+            return Response(HTTPStatus.METHOD_NOT_ALLOWED, b"read-only\n")
+        match request.path:
+            case "/livez":  # To get here, the event loop had to turn.
+                return Response(HTTPStatus.OK, b"ok\n")
+            case "/readyz":
+                code = HTTPStatus.OK if board.ready else HTTPStatus.SERVICE_UNAVAILABLE
+                return Response(code, f"{board.latest.state}\n".encode())
+            case "/status":
+                return Response.json(status.document(board))
+            case "/metrics":
+                if _is_prometheus(request):
+                    self._scraped_at = board.clock()
+                    self._scraped.set()
+                return Response(HTTPStatus.OK, metrics.render(board), metrics.CONTENT_TYPE)
+        return Response(HTTPStatus.NOT_FOUND, b"try /status, /metrics, /livez or /readyz\n")
+
+    async def await_scrape(self) -> None:
+        """If Prometheus has been coming, wait for it to come once more."""
+        last = self._scraped_at
+        if last is not None and self._board.clock() - last < _SCRAPER_GONE_AFTER:
+            self._scraped.clear()
+            await within(_LONGEST_WAIT_FOR_A_SCRAPE, self._scraped.wait())
+            await asyncio.sleep(0.1)  # For the reply to leave.
 
 
-def respond(board: Board, path: str) -> Response:
-    match path.rstrip("/"):
-        case "/livez":  # To get here, the event loop had to turn.
-            return Response(HTTPStatus.OK, b"ok\n")
-        case "/readyz":
-            code = HTTPStatus.OK if board.ready else HTTPStatus.SERVICE_UNAVAILABLE
-            return Response(code, f"{board.latest.state}\n".encode())
-        case "/status":
-            body = json.dumps(status.document(board)) + "\n"
-            return Response(HTTPStatus.OK, body.encode(), "application/json")
-        case "/metrics":
-            return Response(HTTPStatus.OK, metrics.render(board), metrics.CONTENT_TYPE)
-    return Response(HTTPStatus.NOT_FOUND, b"try /status, /metrics, /livez or /readyz\n")
+def _is_prometheus(request: Request) -> bool:
+    """Agents that are built on its scraper send the header too. A person's curl does not."""
+    agent = request.headers.get(b"user-agent", b"").lower()
+    return b"x-prometheus-scrape-timeout-seconds" in request.headers or b"prometheus" in agent

@@ -1,25 +1,43 @@
-"""A server for short GET requests, one per connection.
+"""A server for short requests without a body, one per connection.
 
 It uses h11, which httpx has loaded already. aiohttp would add 10 MiB to an idle supervisor.
 """
 
 import asyncio
-from collections.abc import Callable
+import json
+import socket
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
+from typing import NamedTuple
 
 import h11
 
 from vllm_supervisor.vocabulary import Address
-from vllm_supervisor.web.routes import Response
 
 MOST_CONNECTIONS = 128
 _LARGEST_REQUEST = 16 * 2**10
 _SECONDS_PER_REQUEST = 10.0
 
 
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: Mapping[bytes, bytes]
+
+
+class Response(NamedTuple):
+    status: HTTPStatus
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+
+    @classmethod
+    def json(cls, document: object, status: HTTPStatus = HTTPStatus.OK) -> "Response":
+        return cls(status, json.dumps(document).encode() + b"\n", "application/json")
+
+
 class Server:
-    def __init__(self, respond: Callable[[str], Response]) -> None:
+    def __init__(self, respond: Callable[[Request], Response]) -> None:
         self._respond = respond
         self._open: dict[asyncio.StreamWriter, None] = {}
 
@@ -27,6 +45,9 @@ class Server:
         # asyncio makes a socket on :: deaf to IPv4. With no host it opens one for each family.
         host = None if address.host == "::" else address.host
         return await asyncio.start_server(self._serve, host, address.port, limit=_LARGEST_REQUEST)
+
+    async def listen_on(self, listener: socket.socket) -> asyncio.Server:
+        return await asyncio.start_unix_server(self._serve, sock=listener, limit=_LARGEST_REQUEST)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # The oldest goes, so that idle connections cannot shut out a liveness probe.
@@ -57,10 +78,9 @@ class Server:
             return _encode(connection, Response(HTTPStatus.BAD_REQUEST, b"bad request\n"))
         if not isinstance(request, h11.Request):
             return b""
-        if request.method not in {b"GET", b"HEAD"}:
-            return _encode(connection, Response(HTTPStatus.METHOD_NOT_ALLOWED, b"read-only\n"))
-        response = self._respond(request.target.decode("latin-1").partition("?")[0])
-        return _encode(connection, response, with_body=request.method == b"GET")
+        path = request.target.decode("latin-1").partition("?")[0].rstrip("/")
+        response = self._respond(Request(request.method.decode(), path, dict(request.headers)))
+        return _encode(connection, response, with_body=request.method != b"HEAD")
 
 
 def _encode(connection: h11.Connection, response: Response, with_body: bool = True) -> bytes:

@@ -3,14 +3,15 @@
 from vllm_supervisor.diagnosis.rules.rule import Rule, Weight, any_of, innermost
 from vllm_supervisor.vocabulary import Kind
 
+# Memory, bus, NVLink and firmware Xids. 13, 31 and 43 are an application's.
+HARDWARE_XIDS = (48, 62, 64, 74, 79, 95, 119, 120, 140, *range(143, 151), 154)
 _XID = r"NVRM: Xid \([^)]*\): "
 
 HARDWARE = (
     Rule(
         Kind.HARDWARE_FAULT,
         any_of(
-            # Memory, bus, NVLink and firmware Xids. 13, 31 and 43 are an application's.
-            rf"{_XID}(?:48|6[24]|7[49]|95|119|120|14[0345-9]|150|154)\b",
+            rf"{_XID}(?:{'|'.join(map(str, HARDWARE_XIDS))})\b",
             r"SXid \([^)]*\): \d+, (?:Fatal|Severity 1)",
             r"NVRM:.{0,80}fallen off the bus",
             r"amdgpu.{0,80}uncorrectable hardware error",

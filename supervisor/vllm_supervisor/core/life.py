@@ -1,0 +1,96 @@
+"""The state of the lifecycle, and the shape of a move from one state to the next."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from vllm_supervisor.command.recognise import Command
+from vllm_supervisor.core.events import Effect
+from vllm_supervisor.core.memory import Memory, Rung, changes_of
+from vllm_supervisor.core.policy import Policy
+from vllm_supervisor.core.remedies import Remedy
+from vllm_supervisor.core.steps import degraded
+from vllm_supervisor.vocabulary import Diagnosis, Reason, State, Step, Symptom
+
+
+class Stage(Enum):
+    """The public states, split by what they wait for."""
+
+    STARTING = auto()
+    SERVING = auto()
+    DIAGNOSING = auto()
+    HOLDING = auto()
+    """The engine has failed and still lives, and we may not end it."""
+    CLEARING = auto()
+    BACKOFF = auto()
+    PAUSED = auto()
+    RESTARTING = auto()
+    DRAINING = auto()
+    LEAVING = auto()
+    STOPPED = auto()
+    FAILED = auto()
+
+    @property
+    def state(self) -> State:
+        if self in {Stage.HOLDING, Stage.PAUSED}:
+            return State.BACKOFF
+        return State.__members__.get(self.name, State.STOPPING)
+
+
+@dataclass(frozen=True)
+class Lifecycle:
+    policy: Policy
+    command: Command
+    """The user's own. Each launch is derived from it afresh."""
+    memory: Memory = field(default_factory=Memory)
+    stage: Stage = Stage.STARTING
+    attempt: int = 1
+    running: tuple[Rung, ...] = ()
+    """The rungs of the current launch. Those in the memory are for the next."""
+    launched_at: float = 0.0
+    ready_at: float | None = None
+    counted_until: float = 0.0
+    """Of the time served, for the memory's `stable_for`."""
+    failed_at: float = 0.0
+    waits: int = 0
+    """Backoffs so far with these settings, in this run of failures."""
+    paused: bool = False
+    bad_output: bool = False
+    fault: Diagnosis | None = None
+    remedy: Remedy | None = None
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(dict.fromkeys(change.step for change in changes_of(self.running)))
+
+    @property
+    def hands_off(self) -> bool:
+        return self.paused or self.policy.observe_only
+
+    @property
+    def stays(self) -> bool:
+        """Whether it outlives giving up. A group of nodes needs the exit."""
+        must_exit = self.policy.observe_only or self.command.spans_nodes
+        return self.policy.on_give_up == "stay" and not must_exit
+
+    @property
+    def next_launch_differs(self) -> bool:
+        return changes_of(self.running) != changes_of(self.memory.rungs)
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        """How the current launch differs from the user's command."""
+        return self.command_with(self.running).changes_from(self.command)
+
+    def command_with(self, rungs: tuple[Rung, ...]) -> Command:
+        return degraded(self.command, changes_of(rungs), self.policy.rules)
+
+
+class Move(NamedTuple):
+    lifecycle: Lifecycle
+    effect: Effect | None = None
+    reason: Reason | None = None
+    """None for mere bookkeeping, which leaves no record."""
+    detail: str = ""
+    symptom: Symptom | None = None
+    diagnosis: Diagnosis | None = None

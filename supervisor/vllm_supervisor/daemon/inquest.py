@@ -1,0 +1,79 @@
+"""Asks the log, the machine and the driver why a launch failed, before anything is killed."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+from vllm_supervisor.core.devices import FALLEN_OFF_THE_BUS, Device, with_xids
+from vllm_supervisor.daemon.pulse import Pulse
+from vllm_supervisor.daemon.services import Services
+from vllm_supervisor.diagnosis.checkpoint import sharpen
+from vllm_supervisor.diagnosis.explain import without_secrets
+from vllm_supervisor.host import evidence, holders, stacks
+from vllm_supervisor.host.engine import Engine
+from vllm_supervisor.report.incident import Evidence
+from vllm_supervisor.vocabulary import (
+    STANDSTILLS,
+    Diagnosis,
+    Kind,
+    Phase,
+    Reason,
+    StartupPhase,
+    Symptom,
+)
+from vllm_supervisor.waiting import in_thread, within
+
+_DRIVER_TIMEOUT = 2.0
+_PROC_TIMEOUT = 1.0
+
+
+async def hold_inquest(
+    services: Services, pulse: Pulse, engine: Engine, symptom: Symptom, finding: Diagnosis | None
+) -> tuple[Diagnosis, Evidence]:
+    """`finding` is what the check of the checkpoint found."""
+    devices, _ = await asyncio.gather(services.gpus.look(_DRIVER_TIMEOUT), pulse.settle())
+    exit_status = engine.ending if engine.exited.is_set() else None
+    if exit_status and symptom.reason is Reason.REFUSED:
+        symptom = Symptom(Reason.EXITED, exit_status)  # It says more.
+    found = await _from_the_log(pulse, symptom, finding)
+    lost = [FALLEN_OFF_THE_BUS for device in devices if device.is_lost]
+    found = with_xids(found, [*pulse.xids, *lost])
+    if held := await _holders(services, found, devices):
+        found = replace(found, explanation=f"{found.explanation} {held}.")
+
+    dumps = {}
+    if engine.was_started and (found.kind is Kind.ENGINE_HANG or symptom.reason in STANDSTILLS):
+        dumps = await stacks.dump(
+            services.children, engine.keeper_pid, services.job.command.program
+        )
+    gathered = Evidence(exit_status, pulse.excerpt(found.line), dumps, tuple(map(str, devices)))
+    return without_secrets(found, services.job.secrets), gathered
+
+
+async def _from_the_log(pulse: Pulse, symptom: Symptom, finding: Diagnosis | None) -> Diagnosis:
+    symptom = replace(symptom, oom_killed=evidence.oom_kills() > pulse.oom_kills)
+    phase = Phase.SERVING if pulse.serving else Phase.STARTUP
+    found = replace(pulse.reader.diagnose(symptom), phase=phase)
+    found = sharpen(found, finding, pulse.log.startup_phase is StartupPhase.LOADING_WEIGHTS)
+    # Only before any client could have named a file in the log.
+    if (path := found.facts.get("compiler_log")) and not pulse.log.serving:
+        read = partial(evidence.fresh_tail, str(path), pulse.launched_at)
+        found = replace(found, attachment=await within(_PROC_TIMEOUT, in_thread(read)))
+    return found
+
+
+async def _holders(services: Services, found: Diagnosis, devices: list[Device]) -> str | None:
+    if found.kind is Kind.PORT_IN_USE:
+        target = services.job.target
+        names = await within(_PROC_TIMEOUT, in_thread(partial(holders.of_address, target)))
+        return (
+            f"{target.uds or f'Port {target.address.port}'} is held by {', '.join(names)}"
+            if names
+            else None
+        )
+    if found.kind is not Kind.GPU_MEMORY_BUSY and "device_shared" not in found.facts:
+        return None
+    if any(device.holders for device in devices):
+        return ". ".join(map(str, devices))
+    names = await within(_PROC_TIMEOUT, in_thread(holders.of_accelerators))
+    return f"These have a device open: {', '.join(names)}" if names else None

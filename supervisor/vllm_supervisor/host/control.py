@@ -1,0 +1,57 @@
+"""The control socket: opening it for its owner alone, and finding it again."""
+
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_supervisor.host.folder import Folder, spare_root
+from vllm_supervisor.host.leftovers import bound_sockets
+
+NAME = "vllm-supervisor.sock"
+
+
+def open_socket(folder: Folder) -> socket.socket:
+    """Call with the folder's lock held. A path may be too long for a socket, or read-only."""
+    with suppress(OSError):
+        return _bind(folder, folder.path)
+    return _bind(folder, folder.spare)
+
+
+def under(root: Path) -> list[Path]:
+    """The live sockets of the supervisors that keep their state there."""
+    return _live(path for place in (root, spare_root(root)) for path in place.glob(f"*/{NAME}"))
+
+
+def anywhere() -> list[Path]:
+    """By the kernel's list, since a service has a state folder that a shell does not know."""
+    return _live(path for path in bound_sockets() if path.name == NAME)
+
+
+def _bind(folder: Folder, place: Path) -> socket.socket:
+    folder.make(place)
+    (place / NAME).unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        os.fchmod(listener.fileno(), 0o600)  # The file is born with this mode.
+        listener.bind(str(place / NAME))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _live(paths: Iterable[Path]) -> list[Path]:
+    return sorted(path for path in paths if _listens(path))
+
+
+def _listens(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(1)
+        try:
+            connection.connect(str(path))
+        except OSError as error:
+            # Another user's counts, so that the caller can be told why it will not answer.
+            return isinstance(error, PermissionError | BlockingIOError | TimeoutError)
+    return True

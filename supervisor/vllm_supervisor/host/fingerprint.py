@@ -1,0 +1,64 @@
+"""The key of the memory: what must stay the same for the stored steps to apply."""
+
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from vllm_supervisor.command import flags
+from vllm_supervisor.command.recognise import Command
+from vllm_supervisor.host.folder import digest
+from vllm_supervisor.host.safetensors import BadFileError, open_regular
+from vllm_supervisor.text import redact
+
+# Display controllers, processing accelerators, and the class of Neuron devices.
+_ACCELERATOR_CLASSES = ("0x03", "0x12", "0x0880")
+_SELECTORS = ("CUDA", "HIP", "ROCR", "ASCEND_RT")
+
+
+@dataclass(frozen=True)
+class Key:
+    """A part that cannot be read now, as on a late mount, is None and counts as unchanged."""
+
+    model: str | None
+    arguments: str | None
+    vllm: str | None
+    device: str | None
+
+    def changes_since(self, stored: "Key") -> list[str]:
+        pairs = ((f.name, getattr(self, f.name), getattr(stored, f.name)) for f in fields(self))
+        return [name for name, now, then in pairs if None not in {now, then} and now != then]
+
+    def completed_by(self, stored: "Key") -> "Key":
+        return replace(stored, **{name: v for name, v in vars(self).items() if v is not None})
+
+
+def key_of(command: Command, version: str | None, environ: Mapping[str, str]) -> Key:
+    arguments = command.arguments
+    if arguments is None:
+        return Key(None, digest(redact(" ".join(command.argv))), version, _device(environ))
+    # A new token is no reason to forget, and even its hash is no thing to store.
+    public = arguments.without(flags.API_KEY).without(flags.HF_TOKEN)
+    words = redact(repr([command.program[1:], public.words, public.config]))
+    return Key(_model(arguments.model), digest(words), version, _device(environ))
+
+
+def _model(name: str | None) -> str | None:
+    """A name is among the arguments. What a local path holds can change behind it."""
+    with suppress(BadFileError, OSError, RuntimeError):
+        if name and (folder := Path(name)).is_dir():
+            with open_regular(folder / "config.json") as config:
+                return digest(f"{folder.resolve()} {config.read(2**20)!r}")
+    return None
+
+
+def _device(environ: Mapping[str, str]) -> str:
+    """Models, not serial numbers: a pod that moves to a like device keeps its memory."""
+    models = set()
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with suppress(OSError):
+            if (device / "class").read_text().startswith(_ACCELERATOR_CLASSES):
+                models.add(":".join((device / n).read_text().strip() for n in ("vendor", "device")))
+    chosen = (environ.get(f"{vendor}_VISIBLE_DEVICES") for vendor in _SELECTORS)
+    return " ".join([platform.machine(), *sorted(models), *filter(None, chosen)])

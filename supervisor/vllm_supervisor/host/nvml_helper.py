@@ -1,0 +1,63 @@
+"""Talks to NVML in a process of its own, since a call stuck in a driver cannot be cancelled.
+
+Both modes print one JSON object per line, and nothing if there is no driver.
+"""
+
+import json
+import select
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+_WAIT_MS = 1000
+
+
+def main(mode: str) -> None:
+    nvml = import_module("pynvml")
+    with suppress(nvml.NVMLError):
+        nvml.nvmlInit()
+        if mode == "xids":
+            _follow_xids(nvml)
+        else:
+            for index in range(nvml.nvmlDeviceGetCount()):
+                print(json.dumps(_describe(nvml, index)), flush=True)
+
+
+def _describe(nvml: Any, index: int) -> dict[str, object]:
+    found: dict[str, object] = {"index": index}
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        found["uuid"] = _text(nvml.nvmlDeviceGetUUID(handle))
+        found["name"] = _text(nvml.nvmlDeviceGetName(handle))
+        with suppress(nvml.NVMLError):
+            running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            found["processes"] = [(process.pid, process.usedGpuMemory) for process in running]
+        # A device with unified memory, such as GB10, has no figures or reports zeros.
+        found["is_unified"] = True
+        with suppress(nvml.NVMLError_NotSupported):
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            found |= {"total": memory.total, "free": memory.free, "is_unified": not memory.total}
+    except nvml.NVMLError as error:
+        found |= {"is_unified": False, "is_lost": isinstance(error, nvml.NVMLError_GpuIsLost)}
+    return found
+
+
+def _follow_xids(nvml: Any) -> None:
+    events = nvml.nvmlEventSetCreate()
+    for index in range(nvml.nvmlDeviceGetCount()):
+        with suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
+    # Our input closes when the daemon is done with us, or dead.
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        with suppress(nvml.NVMLError_Timeout):
+            event = nvml.nvmlEventSetWait(events, _WAIT_MS)
+            source = None
+            with suppress(nvml.NVMLError):
+                source = nvml.nvmlDeviceGetIndex(event.device)
+            print(json.dumps({"xid": event.eventData, "index": source}), flush=True)
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

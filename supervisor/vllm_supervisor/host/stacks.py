@@ -1,0 +1,49 @@
+"""Takes the Python stacks of a launch's processes with py-spy, if it is installed."""
+
+import asyncio
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from vllm_supervisor.host import tree
+from vllm_supervisor.host.children import Children
+from vllm_supervisor.waiting import in_thread, within
+
+DEADLINE = 5.0
+_MOST_PROCESSES = 12
+_LONGEST_DUMP = 12_000
+
+
+async def dump(children: Children, keeper: int, programs: Sequence[str]) -> dict[str, str]:
+    """By process. py-spy is sought on PATH, then beside us and beside these programs."""
+    beside = ":".join(str(Path(program).parent) for program in (sys.executable, *programs))
+    spy = shutil.which("py-spy") or shutil.which("py-spy", path=beside)
+    if spy is None:
+        return {}
+    processes = await within(1, in_thread(partial(_suspects, keeper))) or {}
+    # --nonblocking: to stop a process that is stuck in a driver, py-spy would wait for ever.
+    dumps = await asyncio.gather(
+        *(
+            children.output_of([spy, "dump", "--nonblocking", "--pid", str(pid)], DEADLINE)
+            for pid in processes
+        )
+    )
+    return {
+        name: text[:_LONGEST_DUMP].rpartition("\n")[0] or "py-spy gave no answer in time"
+        for name, text in zip(processes.values(), dumps, strict=True)
+    }
+
+
+def _suspects(keeper: int) -> dict[int, str]:
+    """Engine cores and workers first."""
+    found = {}
+    for process in tree.members(keeper):
+        with suppress(psutil.Error):
+            found[process.pid] = tree.describe(process)
+    ranked = sorted(found, key=lambda pid: not found[pid].startswith("VLLM::"))
+    return {pid: found[pid] for pid in ranked[:_MOST_PROCESSES]}

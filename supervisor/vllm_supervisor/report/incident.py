@@ -1,0 +1,158 @@
+"""The record of an incident: from a fault until the engine serves again, or nobody tries."""
+
+import secrets
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from typing import TypeVar
+
+from vllm_supervisor.text import redact, without_prompts
+from vllm_supervisor.vocabulary import Diagnosis, Name, Reason, State, Transition
+
+T = TypeVar("T")
+
+MOST_MOMENTS = 100
+MOST_FAULTS = 6
+
+
+class Ending(Name):
+    RECOVERED = "recovered"
+    GAVE_UP = "gave_up"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class Moment:
+    at: str
+    event: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What was gathered before the launch was ended."""
+
+    exit_status: str | None = None
+    log: tuple[str, ...] = ()
+    stacks: Mapping[str, str] = field(default_factory=dict)
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    at: str
+    diagnosis: Diagnosis
+    changes: tuple[str, ...]
+    """Of the launch that failed."""
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The launch, as it is right now."""
+
+    command: str
+    changes: tuple[str, ...]
+    versions: Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Incident:
+    id: str
+    began_at: str
+    launch: Setting
+    """The last one."""
+    down_since: str | None = None
+    """None unless an engine that served has stopped serving."""
+    ended_at: str | None = None
+    outcome: Ending | None = None
+    downtime_seconds: float = 0.0
+    fault_count: int = 0
+    faults: tuple[Fault, ...] = ()
+    timeline: tuple[Moment, ...] = ()
+
+
+def timestamp(ago: float = 0.0) -> str:
+    moment = datetime.fromtimestamp(time.time() - ago, timezone.utc)
+    return moment.isoformat(timespec="milliseconds")
+
+
+class Chronicle:
+    """Turns transitions into incidents."""
+
+    def __init__(
+        self,
+        unfinished: Incident | None,
+        hidden: Collection[str],
+        setting: Callable[[], Setting],
+        evidence: Callable[[], Evidence],
+    ) -> None:
+        self.current = unfinished
+        """It goes on after giving up, since with on-give-up: stay it may yet recover."""
+        self._hidden = hidden
+        self._setting = setting
+        self._evidence = evidence
+        self._was_serving = False
+
+    def record(self, transition: Transition) -> Incident | None:
+        """The incident that it belongs to, brought up to date."""
+        was_serving, self._was_serving = self._was_serving, transition.state is State.SERVING
+        symptom, incident = transition.symptom, self.current
+        began = timestamp(symptom.unnoticed_for if symptom else 0)
+        if incident is None and (symptom or transition.new_fault):
+            incident = Incident(_new_id(), began, self._setting())
+        if incident is None:
+            return None
+        if was_serving and not self._was_serving:
+            incident = replace(incident, down_since=began)
+        incident = self._extended(incident, transition)
+        self.current = None if incident.outcome in {Ending.RECOVERED, Ending.STOPPED} else incident
+        return incident
+
+    def _extended(self, incident: Incident, transition: Transition) -> Incident:
+        now, launch = timestamp(), self._setting()
+        moment = Moment(now, str(transition.reason), self._hide(transition.detail))
+        timeline = _bounded((*incident.timeline, moment), MOST_MOMENTS)
+        incident = replace(incident, timeline=timeline, launch=launch)
+        if incident.down_since:
+            down = datetime.fromisoformat(now) - datetime.fromisoformat(incident.down_since)
+            incident = replace(incident, downtime_seconds=max(0.0, down.total_seconds()))
+        if diagnosis := transition.new_fault:
+            fault = Fault(now, self._hidden_diagnosis(diagnosis), launch.changes, self._gathered())
+            faults = _bounded((*incident.faults, fault), MOST_FAULTS)
+            incident = replace(incident, faults=faults, fault_count=incident.fault_count + 1)
+        ending = _ending(transition)
+        if ending is None or (ending is Ending.STOPPED and incident.outcome):
+            return incident
+        return replace(incident, outcome=ending, ended_at=now)
+
+    def _gathered(self) -> Evidence:
+        found = self._evidence()
+        stacks = {name: self._hide(text) for name, text in found.stacks.items()}
+        return replace(found, log=tuple(map(self._hide, found.log)), stacks=stacks)
+
+    def _hidden_diagnosis(self, found: Diagnosis) -> Diagnosis:
+        return replace(found, root_cause=found.root_cause and self._hide(found.root_cause))
+
+    def _hide(self, text: str) -> str:
+        return without_prompts(redact(text, self._hidden))
+
+
+def _ending(transition: Transition) -> Ending | None:
+    if transition.reason in {Reason.READY, Reason.GOOD_OUTPUT_SEEN}:
+        return Ending.RECOVERED
+    if transition.reason is Reason.STOPPED:
+        return Ending.STOPPED
+    return Ending.GAVE_UP if transition.reason in {Reason.GAVE_UP, Reason.SURVIVORS} else None
+
+
+def _new_id() -> str:
+    """It sorts by time, and two nodes that fail together still differ."""
+    now = datetime.now(timezone.utc)
+    return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03}{secrets.token_hex(2)}"
+
+
+def _bounded(items: tuple[T, ...], most: int) -> tuple[T, ...]:
+    """The first and the last explain the most."""
+    return items if len(items) <= most else items[: most // 2] + items[-(most - most // 2) :]

@@ -1,0 +1,82 @@
+"""An incident as a bug report. Whatever came from a log or a client stands in code, as text."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from vllm_supervisor.report.incident import Fault, Incident
+from vllm_supervisor.text import duration, printable
+from vllm_supervisor.vocabulary import STANDSTILLS, Kind
+
+
+def report(incident: Incident) -> str:
+    return "\n\n".join(_blocks(incident))
+
+
+def _blocks(incident: Incident) -> Iterator[str]:
+    first = incident.faults[0].diagnosis if incident.faults else None
+    launch = incident.launch
+    yield f"# vLLM: {first.kind} during {first.phase}" if first else "# vLLM: a fault, undiagnosed"
+    rows = {
+        "Incident": _code(incident.id),
+        "Began": _code(incident.began_at),
+        "Outcome": incident.outcome or "still open",
+        "Downtime": duration(incident.downtime_seconds) if incident.down_since else "none",
+        "Faults": incident.fault_count,
+    }
+    rows |= {_plain(name): _code(value) for name, value in launch.versions.items() if value}
+    yield "\n".join(f"- **{name}:** {value}" for name, value in rows.items())
+    yield "## Command"
+    yield _fenced([launch.command])
+    if launch.changes:
+        yield "The last launch differed from it by:"
+        yield _fenced(launch.changes)
+    yield "## Timeline"
+    yield _fenced(f"{m.at[:19]}Z  {m.event:<16} {m.detail}" for m in incident.timeline)
+    for fault in incident.faults:
+        yield from _fault(fault, hung=any(m.event in STANDSTILLS for m in incident.timeline))
+
+
+def _fault(fault: Fault, hung: bool) -> Iterator[str]:
+    found, evidence = fault.diagnosis, fault.evidence
+    yield f"## {found.kind} during {found.phase}, at {_plain(fault.at[11:19])} UTC"
+    yield _fenced([found.root_cause or ""])
+    yield _plain(found.explanation)
+    facts = ", ".join(f"{name}={value}" for name, value in found.facts.items())
+    rows = [
+        ("Exit status", evidence.exit_status or "none: the engine was still running"),
+        *(("Launched with", change) for change in fault.changes),
+        *(("Device", device) for device in evidence.devices),
+        *([("Facts", facts)] if facts else []),
+    ]
+    advice = [f"- **Advice:** {_plain(step)}" for step in found.advice]
+    yield "\n".join([*(f"- **{name}:** {_code(value)}" for name, value in rows), *advice])
+    yield from _folded("The log around the cause", evidence.log)
+    yield from _folded("The compiler's log", (found.attachment or "").splitlines())
+    for process, stack in evidence.stacks.items():
+        yield from _folded("A stack", [process, *stack.splitlines()])
+    if hung and found.kind is Kind.ENGINE_HANG and not evidence.stacks:
+        yield "No stacks were taken. They need py-spy: `pip install py-spy`."
+
+
+def _folded(title: str, lines: Iterable[str]) -> Iterator[str]:
+    if lines := list(lines):
+        yield f"<details><summary>{title}</summary>\n\n{_fenced(lines)}\n\n</details>"
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    text = "\n".join(printable(line.expandtabs(4)) for line in lines)
+    fence = _backticks(text, at_least=3)
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _code(text: str) -> str:
+    fence, space = _backticks(text, at_least=1), " " * ("`" in text)
+    return f"{fence}{space}{printable(text)}{space}{fence}"
+
+
+def _backticks(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>#|~&@!$]|\b_|_\b|:(?=//)", r"\\\g<0>", printable(text))

@@ -1,0 +1,162 @@
+"""What outlasts the supervisor, and what happens when the disk will not have it."""
+
+import json
+import resource
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.harness import wait_for
+
+CURABLE = {"start_error": "cuda", "cured_by": "--no-async-scheduling"}
+RUNG = ["smaller_graphs", "sync_scheduling"]
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def degraded(rig, *flags):
+    rig.script(CURABLE)
+    supervisor = rig.serve(*flags)
+    supervisor.serving(restarts=1)
+    rig.finished_incident()
+    return supervisor
+
+
+def kill(supervisor):
+    supervisor.process.kill()
+    supervisor.process.wait()
+
+
+def test_a_killed_supervisor_comes_back_degraded_until_reset_and_restart(rig):
+    kill(degraded(rig, "--api-key", "the-old-key"))
+    rig.script({})
+    supervisor = rig.serve("--api-key", "the-new-key")
+    assert supervisor.serving(restarts=0)["degraded"] == RUNG
+
+    assert rig.command("reset").returncode == 0
+    assert supervisor.status()["degraded"] == RUNG
+    assert rig.command("restart").returncode == 0
+    assert supervisor.serving(restarts=1)["changes"] == []
+    assert rig.did("sigterm", launch=3)
+    assert rig.launch(4)["argv"][-1] == "the-new-key"
+    assert len(rig.incidents()) == 1
+
+
+def test_steps_are_stored_before_their_launch_and_its_incident_is_carried_on(rig):
+    rig.script({"start_error": "cuda"}, {"mode": "held"}, {})
+    first = rig.serve()
+    rig.launch(2)
+    kill(first)
+    (rung,) = json.loads((rig.state / "memory.json").read_text())["memory"]["rungs"]
+    assert not rung["has_served"]
+
+    status = rig.serve().serving()
+    assert (status["degraded"], status["failures_in_a_row"]) == (RUNG, 1)
+    events = [moment["event"] for moment in rig.finished_incident()["timeline"]]
+    assert events[-3:] == ["relaunched", "launched", "ready"]
+    assert json.loads((rig.state / "memory.json").read_text())["memory"]["rungs"][0]["has_served"]
+
+
+@pytest.mark.parametrize("part", ["arguments", "model", "vllm", "device"])
+def test_a_change_to_any_part_of_the_key_starts_afresh(rig, part):
+    config = rig.folder / "fake" / "config.json"
+    record = rig.folder / "lib/python3/site-packages/vllm-0.32.0.dist-info"
+    record.mkdir(parents=True)
+    config.parent.mkdir()
+    config.write_text("{}")
+    kill(degraded(rig))
+
+    if part == "model":
+        config.write_text('{"a": 1}')
+    elif part == "vllm":
+        record.rename(record.with_name("vllm-0.33.0.dist-info"))
+    elif part == "device":
+        rig.environ["CUDA_VISIBLE_DEVICES"] = "1"
+    rig.script({})
+    supervisor = rig.serve(*(["--seed", "1"] if part == "arguments" else []))
+    assert supervisor.serving()["degraded"] == []
+    assert supervisor.event("memory_dropped")["detail"].endswith(f"changed: {part}")
+
+
+def test_after_a_stable_period_the_next_start_tries_faster_and_falls_back(rig):
+    first = degraded(rig, "--supervisor-retry-faster-after=0.2")
+    wait_for(
+        lambda: json.loads((rig.state / "memory.json").read_text())["memory"]["stable_for"] > 0.2
+    )
+    assert first.status()["restarts"] == 1
+    kill(first)
+    supervisor = rig.serve("--supervisor-retry-faster-after=0.2")
+    assert supervisor.serving(restarts=1)["degraded"] == RUNG
+    assert rig.launch(3)["argv"] == rig.launch(1)["argv"]
+    assert "after 0.4s" in supervisor.event("trial_failed")["detail"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b"\0" * 99, b"[]", b'{"version": 2}', b'{"version": 1, "memory": {"failures": "x"}}'],
+)
+def test_a_damaged_file_is_set_aside(rig, damage):
+    rig.state.mkdir(parents=True)
+    (rig.state / "memory.json").write_bytes(damage)
+    supervisor = rig.serve()
+    supervisor.serving()
+    assert "memory.damaged" in supervisor.event("state_damaged")["detail"]
+    assert (rig.state / "memory.damaged").read_bytes() == damage
+
+
+def test_files_of_version_1_open_whole(rig):
+    shutil.copytree(STORED / "1", rig.state)
+    (stored,) = rig.incidents()
+    assert json.loads(rig.command("incidents", "last", "--json").stdout) == stored
+    supervisor = rig.serve()
+    assert supervisor.serving()["degraded"] == RUNG
+    assert not supervisor.events("state_damaged")
+
+
+def test_a_state_folder_that_cannot_be_made_costs_only_the_memory(rig):
+    (rig.folder / "state").write_text("a file in the way, which stops root too")
+    rig.script(CURABLE)
+    supervisor = rig.serve()
+    supervisor.serving(restarts=1)
+    assert len(supervisor.events("state_unavailable")) <= 2
+    assert supervisor.metric("store_errors_total") > 0
+    assert rig.command("pause").returncode == 0
+
+
+def test_a_write_that_is_cut_short_leaves_the_old_file(rig):
+    supervisor = degraded(rig)
+    before = (rig.state / "memory.json").read_bytes()
+    resource.prlimit(supervisor.process.pid, resource.RLIMIT_FSIZE, (40, resource.RLIM_INFINITY))
+    rig.command("reset")
+    wait_for(lambda: supervisor.metric("store_errors_total"))
+    supervisor.await_probes(1)
+    assert (rig.state / "memory.json").read_bytes() == before
+
+
+def test_a_second_supervisor_for_the_port_is_refused(rig):
+    first = rig.serve()
+    first.serving()
+    second = rig.command("serve", "other", "--port", rig.port)
+    assert second.returncode == 2
+    assert f"another supervisor (pid {first.process.pid})" in second.stderr
+    assert (rig.launches(), rig.command("pause").returncode) == (1, 0)
+
+
+def test_leftovers_are_reaped_and_a_stranger_with_a_listed_pid_is_not(rig):
+    first = rig.serve()
+    first.serving()
+    path = rig.state / "processes.json"
+    wait_for(lambda: path.exists() and len(json.loads(path.read_text())["processes"]) == 4)
+    first.kill_with_keeper()
+    assert "worker" in rig.remains_of(1)
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        roster = json.loads(path.read_text())
+        roster["processes"].append([stranger.pid, 1])
+        path.write_text(json.dumps(roster))
+        supervisor = rig.serve()
+        supervisor.serving()
+        assert stranger.poll() is None
+    assert "VLLM::Worker" in supervisor.event("leftovers_reaped")["detail"]
+    assert rig.launch(2)["alive_from_before"] == rig.remains_of(1) == []

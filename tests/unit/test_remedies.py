@@ -1,0 +1,273 @@
+"""Each kind gets its response, and no run of faults escapes the budget or the user's model."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.unit.machine import DAY, HOUR, Run
+from vllm_supervisor.command import flags
+from vllm_supervisor.core.events import Exit, Launch, Wait
+from vllm_supervisor.core.life import Stage
+from vllm_supervisor.core.memory import Memory, changes_of
+from vllm_supervisor.diagnosis.kinds import PROFILES
+from vllm_supervisor.vocabulary import Kind, Reason, SiteRule, StartupPhase, Step
+
+LINE = "vllm serve m -tp 2 --spec-tokens 2 --max-num-batched-tokens 8192"
+LADDER = "smaller_graphs+sync_scheduling piecewise_graphs no_speculation eager"
+BATCHES = "fewer_sequences+fewer_batched_tokens"
+GRAPHS = "smaller_graphs piecewise_graphs eager = ="
+OOM = f"{BATCHES} lower_utilization smaller_graphs eager ="
+# The responses to five failures in a row, at start-up and while serving. "=" is unchanged.
+TABLE = {
+    Kind.DEVICE_FAULT: (f"{LADDER} =",) * 2,
+    Kind.GRAPH_CAPTURE: (GRAPHS,) * 2,
+    Kind.ENGINE_HANG: (f"= {LADDER}",) * 2,
+    Kind.ENGINE_CRASH: (f"= {LADDER}",) * 2,
+    Kind.BAD_OUTPUT: (f"= {LADDER}",) * 2,
+    Kind.COMPILE_FAILURE: ("fresh_compile_cache eager = = =",) * 2,
+    Kind.GPU_OOM: (OOM,) * 2,
+    Kind.KV_CACHE_TOO_SMALL: (f"{BATCHES}+smaller_graphs eager 78", "= = = = ="),
+    Kind.GPU_MEMORY_BUSY: ("= = = = =",) * 2,
+    Kind.PORT_IN_USE: ("= = = = =",) * 2,
+    Kind.HOST_MEMORY: ("= = = = =",) * 2,
+    Kind.COLLECTIVE_FAILURE: (f"= no_custom_all_reduce {LADDER.removesuffix(' eager')}",) * 2,
+    Kind.MODEL_UNAVAILABLE: ("78", "= = = = ="),
+    Kind.WEIGHT_MISMATCH: ("78", "= = = = ="),
+    Kind.MODEL_UNSUPPORTED: ("78", "= = = = ="),
+    Kind.INVALID_CONFIG: ("78", "= = = = ="),
+    Kind.ENVIRONMENT: ("78", "= = = = ="),
+    Kind.HARDWARE_FAULT: ("= 69",) * 2,
+}
+
+
+def responses(run, kind, times=5, **details):
+    seen = []
+    for _ in range(times):
+        before = changes_of(run.life.running)
+        _, effect = run.fail(kind, **{"curable": PROFILES[kind].curable} | details)
+        if isinstance(effect, Exit):
+            return " ".join([*seen, str(effect.code.value)])
+        added = [change.name for change in changes_of(run.life.running) if change not in before]
+        seen.append("+".join(added) or "=")
+    return " ".join(seen)
+
+
+@pytest.mark.parametrize("serving", [False, True], ids=["startup", "serving"])
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.NONE])
+def test_every_kind_in_each_phase(kind, serving):
+    assert responses(Run(LINE), kind, served_for=5 if serving else None) == TABLE[kind][serving]
+
+
+FULL = {"capture_mode": "FULL", "piecewise_captured": True}
+FAR_TOO_SMALL = {"kv_cache_needed_gib": 40.0, "kv_cache_gib": 5.0, "longest_context_that_fits": 999}
+
+
+@pytest.mark.parametrize(
+    ("kind", "details", "expected"),
+    [
+        (Kind.DEVICE_FAULT, FULL, "smaller_graphs+sync_scheduling+piecewise_graphs no_speculation"),
+        (Kind.DEVICE_FAULT, {"platform": "neuron"}, LADDER.replace("eager", "=")),
+        (Kind.ENGINE_CRASH, {"exception": "KeyError"}, "= 78"),
+        (
+            Kind.ENGINE_CRASH,
+            {"exception": "KeyError", "served_for": 1},
+            "= smaller_graphs+sync_scheduling",
+        ),
+        (Kind.ENGINE_HANG, {"reached": StartupPhase.CONFIGURING}, "= = ="),
+        (Kind.COMPILE_FAILURE, {"curable": False}, "78"),
+        (Kind.GPU_OOM, {"curable": False}, "78"),
+        (Kind.GPU_OOM, {"device_shared": True}, f"= {BATCHES}"),
+        (Kind.KV_CACHE_TOO_SMALL, FAR_TOO_SMALL, "78"),
+        (Kind.KV_CACHE_TOO_SMALL, {"platform": "cpu"}, "78"),
+        (Kind.HOST_MEMORY, {"curable": False}, "78"),
+        (Kind.MODEL_UNAVAILABLE, {"curable": True}, "= ="),
+        (Kind.HARDWARE_FAULT, {"xid": 79, "served_for": 1}, "69"),
+    ],
+)
+def test_evidence_changes_the_response(kind, details, expected):
+    assert responses(Run(LINE), kind, len(expected.split()), **details) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "facts", "changes"),
+    [
+        ("", Kind.GRAPH_CAPTURE, {"mamba_blocks": 345}, ["--max-num-seqs 345"]),
+        ("", Kind.GPU_OOM, {}, ["--max-num-seqs 128"]),
+        (
+            "--max-num-seqs 10",
+            Kind.GPU_OOM,
+            {"max_num_batched_tokens": 8192},
+            ["--max-num-seqs 5", "--max-num-batched-tokens 4096"],
+        ),
+        (
+            "--max-num-seqs 1 --no-enable-chunked-prefill --max-num-batched-tokens 8k",
+            Kind.GPU_OOM,
+            {},
+            ["--gpu-memory-utilization 0.85"],
+        ),
+        (
+            "--max-num-seqs 1 --kv-cache-memory 1G",
+            Kind.GPU_OOM,
+            {},
+            ["--enforce-eager"],
+        ),
+    ],
+)
+def test_the_numbers(line, kind, facts, changes):
+    run = Run(f"vllm serve m {line}")
+    run.fail(kind, **facts)
+    assert list(run.life.changes) == changes
+
+
+@pytest.mark.parametrize(("least", "expected"), [(999, "shorter_context 78"), (1000, "78")])
+def test_the_context_is_shortened_only_with_leave(least, expected):
+    run = Run(LINE, min_model_len=least)
+    assert responses(run, Kind.KV_CACHE_TOO_SMALL, **FAR_TOO_SMALL) == expected
+    assert run.life.memory.rungs == ()
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        (Kind.ENVIRONMENT, "= ="),
+        (Kind.MODEL_UNAVAILABLE, "= ="),
+        (Kind.KV_CACHE_TOO_SMALL, f"= {BATCHES}+smaller_graphs"),
+        (Kind.WEIGHT_MISMATCH, "78"),
+    ],
+)
+def test_a_launch_that_has_served_before_may_only_be_early(kind, expected):
+    assert responses(Run(LINE, Memory(has_served=True)), kind, 2) == expected
+
+
+@pytest.mark.parametrize("kind", [Kind.PORT_IN_USE, Kind.GPU_MEMORY_BUSY, Kind.HOST_MEMORY])
+def test_what_someone_else_holds_is_waited_for_even_the_first_time(kind):
+    assert Run().fail(kind)[1] == Wait(2)
+
+
+@pytest.mark.parametrize(("served_for", "reason"), [(HOUR, "degrade"), (DAY, "restart")])
+def test_a_crash_is_a_repeat_for_a_day(served_for, reason):
+    run = Run()
+    run.fail(Kind.ENGINE_CRASH, 5)
+    assert run.fail(Kind.ENGINE_CRASH, served_for)[0] == reason
+
+
+def test_steps_from_different_causes_combine():
+    run = Run("vllm serve m")
+    for kind in (Kind.GPU_OOM, Kind.COMPILE_FAILURE, Kind.GRAPH_CAPTURE):
+        run.fail(kind)
+    assert run.steps == "fewer_sequences fresh_compile_cache smaller_graphs"
+
+
+def test_too_little_cache_after_lower_utilization_withdraws_it_for_good():
+    run = Run("vllm serve m --max-num-seqs 1 -O0")
+    run.fail(Kind.GPU_OOM)
+    assert run.steps == "lower_utilization"
+    assert run.fail(Kind.KV_CACHE_TOO_SMALL, curable=False)[0] is Reason.STEP_WITHDRAWN
+    assert run.steps == "eager"
+    assert responses(run, Kind.GPU_OOM, 2) == "= ="
+
+
+@pytest.mark.parametrize(
+    ("cause", "left"),
+    [("async_scheduling is required here", "smaller_graphs"), ("no", "piecewise_graphs")],
+)
+def test_a_refused_rung_loses_the_step_that_vllm_names_or_else_all(cause, left):
+    run = Run()
+    run.fail(Kind.DEVICE_FAULT)
+    reason, effect = run.fail(Kind.INVALID_CONFIG, curable=False, cause=cause)
+    assert (reason, type(effect), run.steps) == (Reason.STEP_WITHDRAWN, Launch, left)
+    assert "sync_scheduling" not in responses(run, Kind.DEVICE_FAULT)
+
+
+def test_a_step_is_not_blamed_for_a_kill_or_for_a_start_that_got_further():
+    run = Run()
+    run.fail(Kind.COMPILE_FAILURE, reached=StartupPhase.COMPILING)
+    assert run.fail(Kind.ENGINE_CRASH, reached=StartupPhase.COMPILING)[0] is Reason.RESTART
+    assert run.fail(Kind.INVALID_CONFIG, curable=False) == (Reason.INCURABLE, Exit(78))
+
+
+def test_a_withdrawn_step_does_not_make_a_rare_fault_costly():
+    run = Run("vllm serve m -O0")
+    run.fail(Kind.DEVICE_FAULT, 5 * HOUR)
+    run.fail(Kind.INVALID_CONFIG, curable=False)
+    assert run.steps == ""
+
+
+def test_sites_replace_the_ladder_and_forbid_steps():
+    ladder = ((Step.EAGER,), (Step.FEWER_SEQUENCES, Step.NO_SPECULATION))
+    run = Run(ladder=ladder, forbid_steps=(Step.NO_SPECULATION,))
+    assert responses(run, Kind.DEVICE_FAULT, 3) == "eager fewer_sequences ="
+
+
+RULE = SiteRule("dcu", re.compile("x"), Kind.WEIGHT_MISMATCH, (), {"A": "0"})
+
+
+def test_a_site_rule_comes_first_and_once():
+    run = Run(rules=(RULE,))
+    assert responses(run, Kind.WEIGHT_MISMATCH, site_rule="dcu") == "site_rule:dcu 78"
+
+
+@pytest.mark.parametrize("flag", ["--nnodes 2", "--headless", "-dp 4 -dpl 2"])
+def test_one_node_of_several_is_never_relaunched_or_degraded(flag):
+    run = Run(f"vllm serve m {flag}", on_give_up="stay")
+    assert run.fail(Kind.DEVICE_FAULT, 5) == (Reason.MULTI_NODE, Exit(1))
+    assert "every node, with: --max-cudagraph-capture-size 64" in run.last.diagnosis.advice[0]
+    assert Run(f"vllm serve m {flag}", run.life.memory).steps == ""
+
+
+PROTECTED = ["--dtype=half", "--served-model-name a b", "-q fp8", "--tool-call-parser hermes"]
+PROTECTED += ["--trust-remote-code", "--reasoning-parser qwen3", "--kv-cache-dtype auto", "-tp 2"]
+TUNING = ["-O1", "--spec-tokens 2", "--max-num-seqs 4", "--gpu-memory-utilization 0.5"]
+TUNING += ["--max-num-batched-tokens 4k", "--enforce-eager", "--kv-cache-memory-bytes 1G"]
+LIMITS = (flags.MAX_NUM_SEQS, flags.MAX_NUM_BATCHED_TOKENS, flags.GPU_MEMORY_UTILIZATION)
+FAULTS = st.fixed_dictionaries(
+    {
+        "kind": st.sampled_from(list(TABLE)),
+        "served_for": st.sampled_from([None, None, 5, 2 * HOUR]),
+        "reached": st.sampled_from(StartupPhase),
+        "curable": st.sampled_from([True, True, False]),
+    },
+    optional={
+        "longest_context_that_fits": st.integers(0, 10**5),
+        "mamba_blocks": st.integers(0, 2000),
+        "exception": st.just("KeyError"),
+        "site_rule": st.just("dcu"),
+    },
+)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(FAULTS, min_size=12, max_size=30),
+    st.lists(st.sampled_from(TUNING), unique=True),
+    st.sampled_from([0, 3, 10]),
+    st.sampled_from([None, 4096]),
+    st.lists(st.sampled_from(Step), max_size=2),
+)
+def test_any_faults_end_in_serving_or_giving_up_with_the_same_model(
+    faults, tuning, budget, least, forbidden
+):
+    line = " ".join(["vllm serve m --max-model-len 32K", *PROTECTED, *tuning])
+    run = Run(line, max_restarts=budget, min_model_len=least, forbid_steps=forbidden, rules=(RULE,))
+    mine, in_a_row = run.life.command.arguments, 0
+    for fault in faults:
+        in_a_row = 1 if (fault["served_for"] or 0) >= 600 else in_a_row + 1
+        if isinstance(run.fail(**fault)[1], Exit):
+            assert run.decisions[-1].effect.code in {1, 69, 78}
+            return
+        assert in_a_row <= budget
+        command = run.decisions[-1].effect.command
+        assert command.arguments.model == "m"
+        assert all(f" {option} " in " ".join(command.argv) + " " for option in PROTECTED)
+        assert (least or 32768) <= command.arguments.number(flags.MAX_MODEL_LEN) <= 32768
+        for limit in (flag for flag in LIMITS if mine.text(flag)):
+            given, now = (a.number(limit) or a.fraction(limit) for a in (mine, command.arguments))
+            assert now <= given
+        in_force = changes_of(run.life.running)
+        assert not [
+            c for c in in_force if c.step in forbidden or c.name in run.life.memory.withdrawn
+        ]
+    run.serve(0)
+    assert run.life.stage is Stage.SERVING
