@@ -9,10 +9,11 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CPU_INSTALLED := $(CPU_VENV)/.installed
+DEPLOY_INSTALLED := .deploy-tools/.installed
 WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024
 
-.PHONY: run test test-real test-kills lint capture-logs bench-diagnose bench-idle
+.PHONY: run test test-real test-deploy test-kills demo deploy-files lint capture-logs bench-diagnose bench-idle
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -23,11 +24,17 @@ run: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(SERVE) -O0 $(ARGS)
 endif
 
+demo: .venv-demo/.installed
+	@.venv-demo/bin/python scripts/demo.py
+
 test: $(INSTALLED)
 	$(BIN)/pytest -n 4 $(ARGS)
 
 test-real: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)
+
+test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
+	$(BIN)/pytest tests/deploy --timeout 600 $(ARGS)
 
 test-kills: $(INSTALLED)
 	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)
@@ -37,6 +44,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+deploy-files:
+	$(PYTHON) scripts/build_deploy_files.py
 
 capture-logs: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/python -m tests.real_vllm.capture_logs $(ARGS)
@@ -54,4 +64,13 @@ $(INSTALLED): pyproject.toml
 
 $(CPU_INSTALLED): scripts/install_cpu_vllm.py
 	$(PYTHON) scripts/install_cpu_vllm.py $(CPU_VENV)
+	touch $@
+
+.venv-demo/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+$(DEPLOY_INSTALLED): scripts/install_deploy_tools.sh
+	scripts/install_deploy_tools.sh $(@D)
 	touch $@

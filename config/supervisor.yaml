@@ -28,6 +28,8 @@ max-hang-timeout: 20m
 startup-timeout: 2h
 # A start with no new output, I/O or memory growth ends sooner.
 startup-stall-timeout: 15m
+# Time for requests in flight to finish, on a stop or a `restart`.
+drain-timeout: 40s
 # From SIGTERM to SIGKILL when you stop the supervisor, on top of vLLM's --shutdown-timeout.
 stop-timeout: 8s
 
@@ -40,7 +42,7 @@ backoff: 2s
 max-backoff: 60s
 # The longest wait for device memory to come back before a relaunch.
 memory-timeout: 60s
-# exit, or stay: keep the routes up in state failed, and try one launch at each interval.
+# exit, or stay: keep the routes up in state failed, and try again at each interval.
 on-give-up: exit
 stay-retry-interval: 15m
 
@@ -66,6 +68,11 @@ retry-faster-after: 24h
 # How often a short greedy answer is checked for nonsense, and what then: report or restart.
 output-check-interval: 5m
 on-bad-output: report
+
+# Gets a notice when an incident opens, and one when it ends. It is a secret: prefer the variable.
+#webhook: https://chat.example/hooks/TOKEN
+# Gets the diagnosis on giving up, if the file exists.
+termination-log: /dev/termination-log
 
 # console, json, or auto: console on a terminal and JSON elsewhere.
 log-format: auto

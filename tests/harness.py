@@ -63,7 +63,9 @@ class Supervisor:
             self.process = subprocess.Popen(self._argv, **self._place, **options)
 
     def command(self, *words):
-        return subprocess.check_output([SUPERVISOR, *words], **self._place, text=True, timeout=30)
+        return subprocess.check_output(
+            [SUPERVISOR, *words], **self._place, text=True, timeout=self.patience
+        )
 
     def get(self, path):
         return http.get(f"http://127.0.0.1:{self.port + 1000}{path}")

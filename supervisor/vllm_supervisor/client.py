@@ -1,4 +1,4 @@
-"""HTTP to a server on this machine. Failures come back as values, sorted by what they prove."""
+"""Every HTTP request that we make. Failures come back as values, sorted by what they prove."""
 
 import json
 import ssl
@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from vllm_supervisor.command.target import Target
-from vllm_supervisor.waiting import within
+from vllm_supervisor.waiting import in_thread, within
 
 LARGEST_BODY = 16 * 2**20
 
@@ -42,6 +42,8 @@ class Reply:
 
 
 class Client:
+    """For a server on this machine."""
+
     def __init__(self, target: Target) -> None:
         headers = {"User-Agent": "vllm-supervisor"}
         if target.api_key:
@@ -91,6 +93,24 @@ class Client:
                 if len(content) > LARGEST_BODY:
                     break
             return Reply(reply.status_code, bytes(content))
+
+
+async def post_outside(url: str, body: Mapping[str, object], timeout: float) -> Reply:
+    """Unlike a probe, this checks certificates and obeys proxy variables. The body is not read."""
+
+    async def post() -> Reply:
+        trusted = await in_thread(ssl.create_default_context)
+        async with (
+            httpx.AsyncClient(verify=trusted, timeout=None) as http,
+            http.stream("POST", url, json=body, headers={"User-Agent": "vllm-supervisor"}) as reply,
+        ):
+            return Reply(reply.status_code)
+
+    try:
+        return await within(timeout, post()) or Reply(problem="no answer in time")
+    except Exception as error:  # A proxy variable alone can raise an ImportError or a ValueError.
+        kinds = dict.fromkeys(type(cause).__name__ for cause in _causes(error))
+        return Reply(problem=f"connection failed ({', '.join(kinds)})")  # The URL is a secret.
 
 
 def client_cert_problem(target: Target) -> str | None:

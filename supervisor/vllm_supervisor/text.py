@@ -30,7 +30,7 @@ _SECRET_SHAPE = re.compile(
 # vLLM logs prompts and answers by repr, so each stays on its line. The rest of that line goes.
 _PROMPT = re.compile(
     r"""(\b(?:\w*prompts?|\w*token_ids|messages|content|text|input(?:_value)?|output|body|query)"""
-    r"""['"]?(?:=|: ?))(?:b?['"\[{(]|array).*"""
+    r"""\\?['"]?(?:=|: ?))(?:b?\\?['"\[{(]|array).*"""
 )
 
 

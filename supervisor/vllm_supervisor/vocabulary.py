@@ -104,6 +104,11 @@ class Step(Name):
     SITE_RULE = "site_rule"
 
 
+class Drill(Name):
+    CRASH = "crash"
+    HANG = "hang"
+
+
 class Action(Name):
     NONE = "none"
     RESTART = "restart"
@@ -138,6 +143,7 @@ class Reason(Name):
     OUT_OF_RESTARTS = "out_of_restarts"
     MULTI_NODE = "multi_node"
     OBSERVED = "observed"
+    DRILL = "drill"
     # What follows.
     BACKING_OFF = "backing_off"
     HELD = "held"
@@ -158,6 +164,8 @@ class Reason(Name):
     PAUSED = "paused"
     RESUMED = "resumed"
     RESET = "reset"
+    DRILL_BEGUN = "drill_begun"
+    DRILL_MISSED = "drill_missed"
 
 
 PROOFS = frozenset(
@@ -243,6 +251,8 @@ class Transition:
     steps: tuple[Step, ...]
     symptom: Symptom | None = None
     diagnosis: Diagnosis | None = None
+    drill: Drill | None = None
+    """The fault was our own doing."""
 
     @property
     def new_fault(self) -> Diagnosis | None:

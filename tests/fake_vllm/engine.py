@@ -38,6 +38,10 @@ ARGS, _ = parser.parse_known_args()
 
 def mode():
     path = FOLDER / f"mode-{NUMBER}"
+    if TRAITS.get("needs_worker"):
+        worker = json.loads((FOLDER / f"launch-{NUMBER}.json").read_text())["pids"]["worker"]
+        if (state := state_of(worker)) in "TZ":
+            return "frozen" if state == "T" else "dead"
     return path.read_text() if path.exists() else TRAITS.get("mode", "ok")
 
 
@@ -73,11 +77,15 @@ def fork(title, detach=False):
     return int(os.read(read_end, 16))
 
 
-def is_alive(pid):
+def state_of(pid):
     try:
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
     except OSError:
-        return False
+        return "Z"
+
+
+def is_alive(pid):
+    return state_of(pid) != "Z"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -157,7 +165,7 @@ def metrics():
     series = {
         "generation_tokens_total": moving("queue", "overloaded"),
         "kv_cache_usage_perc": moving("prefill"),
-        "num_requests_running": 0.0,
+        "num_requests_running": float(TRAITS.get("running", 0) if mode() == "queue" else 0),
         "corrupted_requests_total": 3.0 if mode() == "corrupting" else 0.0,
     }
     for rank in range(TRAITS.get("engines", 1)):

@@ -52,7 +52,13 @@ class Rig:
     def command(self, *words):
         argv = [SUPERVISOR, *map(str, words)]
         return subprocess.run(
-            argv, env=self.environ, cwd=self.folder, capture_output=True, text=True, timeout=30
+            argv,
+            stdin=subprocess.DEVNULL,
+            env=self.environ,
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=30,
         )
 
     @property

@@ -105,10 +105,19 @@ def test_a_damaged_file_is_set_aside(rig, damage):
     assert (rig.state / "memory.damaged").read_bytes() == damage
 
 
+def holds(opened, stored):
+    """A later release may add fields."""
+    if isinstance(stored, dict):
+        return all(holds(opened[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return all(holds(*pair) for pair in zip(opened, stored, strict=True))
+    return opened == stored
+
+
 def test_files_of_version_1_open_whole(rig):
     shutil.copytree(STORED / "1", rig.state)
     (stored,) = rig.incidents()
-    assert json.loads(rig.command("incidents", "last", "--json").stdout) == stored
+    assert holds(json.loads(rig.command("incidents", "last", "--json").stdout), stored)
     supervisor = rig.serve()
     assert supervisor.serving()["degraded"] == RUNG
     assert not supervisor.events("state_damaged")
@@ -160,3 +169,13 @@ def test_leftovers_are_reaped_and_a_stranger_with_a_listed_pid_is_not(rig):
         assert stranger.poll() is None
     assert "VLLM::Worker" in supervisor.event("leftovers_reaped")["detail"]
     assert rig.launch(2)["alive_from_before"] == rig.remains_of(1) == []
+
+
+def test_another_server_does_not_adopt_an_open_incident(rig):
+    rig.script({"start_error": "cuda"}, {"mode": "held"}, {})
+    first = rig.serve()
+    rig.launch(2)
+    kill(first)
+    rig.serve("--dtype=half").serving()
+    (incident,) = rig.incidents()
+    assert (incident["outcome"], "half" in str(incident["launch"])) == ("stopped", False)

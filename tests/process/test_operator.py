@@ -75,6 +75,7 @@ def test_an_incident_is_a_bug_report_without_secrets_or_prompts(rig):
     lines = [
         f"INFO Received request a: prompt: '{PROMPT}', params: x, prompt_token_ids: [7, 7].",
         f'DEBUG Request a JSON body: {{"messages": [{{"content": "{PROMPT}"}}]}}',
+        json.dumps({"message": f"Received request b: prompt: {PROMPT + chr(39)!r}"}),
         "WARNING the key is key-of-the-test \x1b]0;title\x07 ``` </details>",
     ]
     (rig.folder / "emit-stdout").write_text("\n".join([*lines, ""]))
@@ -120,3 +121,12 @@ def test_only_the_latest_incidents_are_kept(rig):
     listed = rig.command("incidents", "--json")
     assert [row["id"] for row in json.loads(listed.stdout)["incidents"]] == ids[2:]
     assert ids[1] in listed.stderr
+
+
+def test_a_restart_that_was_asked_for_is_an_outage_if_its_start_fails(rig):
+    rig.script({}, {"start_error": "cuda"}, {})
+    supervisor = rig.serve()
+    supervisor.serving()
+    rig.command("restart")
+    assert supervisor.serving(restarts=2)["downtime_seconds"] > 0
+    assert rig.finished_incident()["downtime_seconds"] > 0

@@ -32,6 +32,15 @@ def test_a_site_rule_names_a_fault_and_cures_it(rig):
     assert "our-kernel" in shown
 
 
+def test_the_advice_for_several_nodes_keeps_a_rules_secret(rig):
+    (rig.folder / "site.yaml").write_text(RULES)
+    rig.script({"start_error": "KeyError: 'magic number 7'"})
+    supervisor = rig.serve("--nnodes=2", "--supervisor-config=site.yaml")
+    assert supervisor.exit_code() == 1
+    assert "OUR_SWITCH=0; OUR_TOKEN=[redacted]" in str(supervisor.events()[-1])
+    assert "hush-hush" not in str([supervisor.events(), rig.incidents()])
+
+
 def test_a_compile_failure_gets_a_cache_that_nothing_has_used(rig):
     rig.script({"start_error": "torch._inductor.exc.InductorError: no", "cured_by": "/fresh-"})
     assert rig.serve().serving(restarts=1)["degraded"] == ["fresh_compile_cache"]
@@ -138,3 +147,4 @@ def test_nonsense_that_outlives_an_opted_in_restart_walks_the_ladder(rig):
     rig.set_mode("garbage")
     status = supervisor.serving(restarts=2)
     assert (status["last_fault"]["kind"], status["degraded"][0]) == ("bad_output", "smaller_graphs")
+    assert rig.finished_incident()["fault_count"] == 2

@@ -1,6 +1,8 @@
 """Real faults in a real vLLM. One server lives through them all, since a start takes a minute."""
 
+import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -71,6 +73,17 @@ def assert_nothing_is_left(processes, files):
     assert [path for path in files if path.exists()] == []
 
 
+def test_the_dashboard_names_only_metrics_that_vllm_exports(server):
+    server.until(state="serving")
+    page = http.get(f"http://127.0.0.1:{server.port}/metrics").text
+    board = (
+        Path(__file__).parents[2] / "deploy/grafana/dashboards/vllm-supervisor.json"
+    ).read_text()
+    named_there = set(re.findall(r"\bvllm:\w+", board))
+    assert named_there
+    assert named_there <= set(re.findall(r"^vllm:\w+", page, re.M))
+
+
 def test_forged_text_causes_no_restart(server):
     restarts = server.until(state="serving")["restarts"]
     assert forge(server).status_code == 200
@@ -126,8 +139,8 @@ def test_nan_logits_are_reported_as_bad_output(server, switch):
 @pytest.mark.parametrize(
     ("victim", "blow", "kind", "cause"),
     [
-        ("VLLM::Worker", signal.SIGKILL, "engine_crash", "died unexpectedly"),
-        ("VLLM::Worker", signal.SIGSTOP, "engine_hang", "no progress"),
+        ("drill", "crash", "engine_crash", "died unexpectedly"),
+        ("drill", "hang", "engine_hang", "no progress"),
         ("vllm", signal.SIGKILL, "engine_crash", "signal 9"),
     ],
     ids=["killed worker", "frozen worker", "killed API server"],
@@ -139,7 +152,12 @@ def test_a_fault_ends_with_a_serving_engine_and_no_leftovers(server, victim, blo
     assert len(processes) >= 4
     assert len(files) >= 4
 
-    named(server, victim).send_signal(blow)
+    if victim == "drill":
+        result = json.loads(server.command("drill", blow, "--yes", "--json"))
+        print(result)
+        assert result["outcome"] == "recovered"
+    else:
+        named(server, victim).send_signal(blow)
     server.until(restarts=restarts + 1)
     assert_nothing_is_left(processes, files)
     status = server.serving(restarts + 1)
@@ -183,11 +201,24 @@ def test_a_killed_supervisor_comes_back_degraded_until_reset_and_restart(server,
     assert psutil.Process(status["engine_pid"]).cmdline()[-1] == "--enable-log-requests"
 
 
-def test_sigterm_stops_everything_with_0(server):
+def test_sigterm_lets_a_stream_finish_and_stops_everything_with_0(server):
     server.until(state="serving")
     processes = server.descendants()
     files = files_held(processes)
-    server.process.terminate()
+    url, headers = (
+        f"http://127.0.0.1:{server.port}/v1/completions",
+        {"Authorization": f"Bearer {KEY}"},
+    )
+    body = {"prompt": "Once", "max_tokens": 100, "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    with http.stream("POST", url, json=body, headers=headers, timeout=60) as stream:
+        lines = filter(None, stream.iter_lines())
+        next(lines)
+        server.process.terminate()
+        *_, last_token, usage, done = (line.removeprefix("data: ") for line in lines)
+    assert json.loads(last_token)["choices"][0]["finish_reason"] == "length"
+    assert (json.loads(usage)["usage"]["completion_tokens"], done) == (100, "[DONE]")
+    assert server.events("draining")
     assert server.exit_code() == 0
     assert_nothing_is_left(processes, files)
     assert KEY not in str(server.events())

@@ -16,9 +16,12 @@ from vllm_supervisor.core.events import (
     Cleared,
     Diagnose,
     Diagnosed,
+    DrillAsked,
+    DrillMissed,
     Exit,
     Faulted,
     Hold,
+    Inject,
     Launch,
     OutputJudged,
     PauseAsked,
@@ -33,7 +36,7 @@ from vllm_supervisor.core.events import (
 )
 from vllm_supervisor.core.life import Stage
 from vllm_supervisor.core.outlook import what_next
-from vllm_supervisor.vocabulary import Kind, Reason, Step, Symptom
+from vllm_supervisor.vocabulary import Drill, Kind, Reason, Step, Symptom
 
 STOP = StopAsked("SIGTERM")
 ORDERS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked())
@@ -320,3 +323,51 @@ def test_an_upgrade_that_only_the_log_shows_starts_afresh():
     run.send(Ready(1, "0.32.0"))
     restart(run)
     assert run.steps == ""
+
+
+def test_a_launch_whose_steps_were_reset_gives_way_to_the_users_flags_whatever_ends_it():
+    run = degraded_twice()
+    run.send(ResetAsked())
+    assert run.fail(Kind.INVALID_CONFIG, curable=False)[1] == Launch(run.life.command)
+
+
+def test_a_reset_outlasts_a_fault_that_passes_by_itself():
+    run = degraded_twice()
+    run.serve(5)
+    for event in (
+        ResetAsked(),
+        PauseAsked(),
+        Faulted(3, EXITED),
+        Diagnosed(3, diagnosis(Kind.GPU_OOM)),
+    ):
+        run.send(event)
+    run.serve(5)
+    assert run.life.memory.rungs == ()
+
+
+def test_a_fault_stops_being_a_repeat_after_a_day_of_shorter_launches():
+    run = Run()
+    run.fail(Kind.ENGINE_CRASH, 5)
+    for _ in range(3):
+        run.serve(8 * HOUR)
+        restart(run)
+    assert run.fail(Kind.ENGINE_CRASH, 5)[0] is Reason.RESTART
+
+
+def test_a_drill_spends_neither_a_restart_nor_a_rung_but_a_failed_relaunch_does():
+    run = Run(max_restarts=0)
+    for _ in range(3):
+        run.serve(5)
+        before = run.life.memory
+        assert run.send(DrillAsked(Drill.CRASH)) == Inject(Drill.CRASH)
+        assert run.fail(Kind.ENGINE_CRASH) == (Reason.DRILL, Launch(run.life.command))
+        assert run.life.memory == before
+    assert run.fail(Kind.ENGINE_CRASH)[1] == Exit(1)
+
+
+def test_a_fault_after_a_missed_drill_is_real():
+    run = Run()
+    run.serve(5)
+    run.send(DrillAsked(Drill.HANG))
+    run.send(DrillMissed(1))
+    assert run.fail(Kind.DEVICE_FAULT)[0] is Reason.DEGRADE

@@ -1,6 +1,7 @@
 """Each kind gets its response, and no run of faults escapes the budget or the user's model."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -188,6 +189,28 @@ def test_a_step_is_not_blamed_for_a_kill_or_for_a_start_that_got_further():
     assert run.fail(Kind.INVALID_CONFIG, curable=False) == (Reason.INCURABLE, Exit(78))
 
 
+def test_steps_are_pardoned_when_the_users_own_command_fails_the_same_way():
+    run = Run()
+    run.fail(Kind.DEVICE_FAULT, 2 * HOUR)
+    assert responses(run, Kind.ENGINE_CRASH, exception="KeyError") == "piecewise_graphs = 78"
+    assert run.life.memory.withdrawn == ()
+
+
+def test_a_fresh_cache_that_cannot_be_written_is_withdrawn():
+    run = Run(memory=Memory(has_served=True))
+    run.fail(Kind.COMPILE_FAILURE, reached=StartupPhase.COMPILING)
+    assert run.fail(Kind.ENVIRONMENT, curable=False)[0] is Reason.STEP_WITHDRAWN
+    assert run.steps == "eager"
+
+
+def test_a_step_that_has_served_outlives_one_shortage_of_cache():
+    run = Run("vllm serve m --max-num-seqs 1 -O0")
+    run.fail(Kind.GPU_OOM)
+    run.fail(Kind.ENGINE_CRASH, 5)
+    reasons = [run.fail(Kind.KV_CACHE_TOO_SMALL, curable=False)[0] for _ in range(2)]
+    assert reasons == [Reason.RESTART, Reason.STEP_WITHDRAWN]
+
+
 def test_a_withdrawn_step_does_not_make_a_rare_fault_costly():
     run = Run("vllm serve m -O0")
     run.fail(Kind.DEVICE_FAULT, 5 * HOUR)
@@ -207,6 +230,16 @@ RULE = SiteRule("dcu", re.compile("x"), Kind.WEIGHT_MISMATCH, (), {"A": "0"})
 def test_a_site_rule_comes_first_and_once():
     run = Run(rules=(RULE,))
     assert responses(run, Kind.WEIGHT_MISMATCH, site_rule="dcu") == "site_rule:dcu 78"
+
+
+@pytest.mark.parametrize("next_fault", [Kind.INVALID_CONFIG, None])
+def test_an_edited_rule_is_a_new_rule(next_fault):
+    run = Run(rules=(RULE,))
+    run.fail(Kind.WEIGHT_MISMATCH, site_rule="dcu")
+    run.fail(next_fault) if next_fault else run.serve(1)
+    edited = Run(memory=run.life.memory, rules=(replace(RULE, env={"A": "1"}),))
+    assert edited.steps == ""
+    assert responses(edited, Kind.WEIGHT_MISMATCH, 1, site_rule="dcu") == "site_rule:dcu"
 
 
 @pytest.mark.parametrize("flag", ["--nnodes 2", "--headless", "-dp 4 -dpl 2"])
@@ -267,7 +300,9 @@ def test_any_faults_end_in_serving_or_giving_up_with_the_same_model(
             assert now <= given
         in_force = changes_of(run.life.running)
         assert not [
-            c for c in in_force if c.step in forbidden or c.name in run.life.memory.withdrawn
+            c
+            for c in in_force
+            if c.step in forbidden or any(w.bars(c) for w in run.life.memory.withdrawn)
         ]
     run.serve(0)
     assert run.life.stage is Stage.SERVING

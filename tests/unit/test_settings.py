@@ -87,6 +87,8 @@ def test_files_as_people_save_them(from_file, content):
         (f"rules: [{{{RULE}, flags: --port 1}}]", "cannot set --port"),
         (f"rules: [{{{RULE}, flags: [eager]}}]", "is no flag"),
         (f"rules: [{{{RULE}, flags: [-cc, {{a: 1}}]}}]", "put JSON in quotes"),
+        (f"rules: [{{{RULE}, flags: '-sc {{\"a\":1}}'}}]", "put JSON in single quotes"),
+        ("webhook: hooks.example/very-secret", r"webhook: '\[redacted]' will not do"),
         (f"rules: [{{{RULE}, env: [A=1]}}]", "env takes lines"),
         (f"rules: [{{{RULE}}}, {{{RULE}}}]", "already named a"),
         ("version: 2", "version 1 files only"),

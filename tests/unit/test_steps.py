@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.recognise import recognise
 from vllm_supervisor.core.policy import LADDER
-from vllm_supervisor.core.steps import Change, degraded
+from vllm_supervisor.core.steps import Change, change_by, degraded
 from vllm_supervisor.vocabulary import Kind, SiteRule, Step
 
 UNCHANGED = None
@@ -153,7 +153,7 @@ def test_a_site_rule_joins_the_users_json_and_beats_their_env_wrapper():
     words = ("-cc.pass_config.b=2", "--attention-backend", "X", "--max-num-seqs=4")
     rule = SiteRule("ours", re.compile("x"), Kind.DEVICE_FAULT, words, {"A": "b c"})
     before = recognise(shlex.split("env A=1 B=2 vllm serve m --max-num-seqs 9 -cc.pass_config.a=1"))
-    after = degraded(before, [Change(Step.SITE_RULE, "ours")], [rule])
+    after = degraded(before, [change_by(rule)], [rule])
     assert after.program == ("env", "B=2", "vllm", "serve")
     assert after.changes_from(before) == (
         "A='b c'",

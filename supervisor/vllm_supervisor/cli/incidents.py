@@ -79,7 +79,15 @@ def _briefs(paths: list[Path]) -> Iterator[dict[str, Any]]:
             _warn(str(error))
             continue
         first = incident.faults[0].diagnosis if incident.faults else None
-        shown = ("id", "began_at", "ended_at", "outcome", "downtime_seconds", "fault_count")
+        shown = (
+            "id",
+            "began_at",
+            "ended_at",
+            "outcome",
+            "downtime_seconds",
+            "fault_count",
+            "drill",
+        )
         yield {
             **{name: getattr(incident, name) for name in shown},
             **{name: getattr(first, name, None) for name in ("kind", "phase", "root_cause")},
@@ -92,7 +100,13 @@ def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
     yield layout.format("ID (UTC)", "PORT", "KIND", "OUTCOME", "DOWN", "CAUSE")
     for row in rows:
         down = duration(row["downtime_seconds"]) if row["downtime_seconds"] else "-"
-        cells = (row["id"], f"{row['port']} ", row["kind"] or "-", row["outcome"] or "open", down)
+        cells = (
+            row["id"],
+            f"{row['port']} ",
+            f"drill: {row['drill']}" if row["drill"] else row["kind"] or "-",
+            row["outcome"] or "open",
+            down,
+        )
         yield printable(layout.format(*cells, (row["root_cause"] or "")[:70]))
 
 

@@ -24,11 +24,12 @@ usage: vllm-supervisor COMMAND ...
   restart                            stop the engine and launch it again
   pause, resume                      suspend restarts and hang detection, and end that
   reset                              forget the steps, from the next launch on
+  drill crash|hang                   break the engine, and time its recovery
   config                             show the settings, and where each comes from
 
 `vllm-supervisor COMMAND --help` says more, and `--version` gives the version."""
 _ORDERS = ("restart", "pause", "resume", "reset")
-_ASKING = ("status", "incidents", "config", *_ORDERS)
+_ASKING = ("status", "incidents", "config", "drill", *_ORDERS)
 _COMMANDS = ("serve", "run", "diagnose", "check", *_ASKING)
 # vLLM's environment has these. httpx and structlog would load them for features that we do not use.
 _UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
@@ -78,6 +79,10 @@ def _dispatch(words: list[str]) -> int:
         from vllm_supervisor.cli.incidents import incidents
 
         return incidents(ours, rest)
+    if command == "drill":
+        from vllm_supervisor.cli.drill import drill
+
+        return drill(ours, rest)
     if command in _ASKING:
         from vllm_supervisor.cli.operate import config, order, status
 

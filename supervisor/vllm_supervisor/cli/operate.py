@@ -30,6 +30,9 @@ def status(ours: dict[str, str], words: list[str]) -> int:
         "status", "Ask a running supervisor how it is doing. Exits 1 if none answers."
     )
     parser.add_argument("--host", help="ask over the network: the host on which vLLM serves")
+    parser.add_argument(
+        "--check", action="store_true", help="exit 1 unless it serves; a health check"
+    )
     options = parser.parse_args(words)
     search = Search(settings.load(ours), options.port)
     socket = None if options.host or "listen" in ours else search.socket()
@@ -39,7 +42,7 @@ def status(ours: dict[str, str], words: list[str]) -> int:
         port = socket.parent.name if socket else options.port
         document = _status_by_http(search.settings, options.host or "127.0.0.1", port)
     print(json.dumps(document) if options.json else summary(document))
-    return ExitCode.OK
+    return ExitCode.GAVE_UP if options.check and not document["ready"] else ExitCode.OK
 
 
 def order(name: str, ours: dict[str, str], words: list[str]) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_supervisor.command.recognise import Command
-from vllm_supervisor.vocabulary import Diagnosis, ExitCode, StartupPhase, Symptom
+from vllm_supervisor.vocabulary import Diagnosis, Drill, ExitCode, StartupPhase, Symptom
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ class BackoffOver(Report):
 
 
 @dataclass(frozen=True)
+class DrillMissed(Report):
+    pass
+
+
+@dataclass(frozen=True)
 class Tick:
     in_retry_window: bool = False
 
@@ -78,6 +83,11 @@ class ResetAsked(Order):
     pass
 
 
+@dataclass(frozen=True)
+class DrillAsked(Order):
+    drill: Drill
+
+
 Event = Report | Order | Tick | StopAsked
 
 
@@ -105,7 +115,7 @@ class Clear:
     """End every process of the launch. Answered by Cleared."""
 
     gently: bool = False
-    """Ask first, and give the engine time to comply."""
+    """Let requests finish, then ask the engine to stop, and give it time to comply."""
     leaving: bool = False
     """No launch follows, so a process that will not die is not worth a long wait."""
 
@@ -118,9 +128,16 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class Inject:
+    """Break the engine, and leave the watch running. Answered by DrillMissed, or not at all."""
+
+    drill: Drill
+
+
+@dataclass(frozen=True)
 class Exit:
     code: ExitCode
 
 
 Task = Launch | Diagnose | Hold | Clear | Wait
-Effect = Task | Exit
+Effect = Task | Inject | Exit

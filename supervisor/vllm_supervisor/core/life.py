@@ -10,7 +10,7 @@ from vllm_supervisor.core.memory import Memory, Rung, changes_of
 from vllm_supervisor.core.policy import Policy
 from vllm_supervisor.core.remedies import Remedy
 from vllm_supervisor.core.steps import degraded
-from vllm_supervisor.vocabulary import Diagnosis, Reason, State, Step, Symptom
+from vllm_supervisor.vocabulary import Diagnosis, Drill, Reason, State, Step, Symptom
 
 
 class Stage(Enum):
@@ -56,6 +56,11 @@ class Lifecycle:
     """Backoffs so far with these settings, in this run of failures."""
     paused: bool = False
     bad_output: bool = False
+    """Until an answer is sound again, in whichever launch."""
+    memory_at_fault: Memory = field(default_factory=Memory)
+    """To go back to, should an engine that we leave alone recover."""
+    drill: Drill | None = None
+    """From its injection until the engine serves again, or fails for real."""
     fault: Diagnosis | None = None
     remedy: Remedy | None = None
 
@@ -72,6 +77,15 @@ class Lifecycle:
         """Whether it outlives giving up. A group of nodes needs the exit."""
         must_exit = self.policy.observe_only or self.command.spans_nodes
         return self.policy.on_give_up == "stay" and not must_exit
+
+    @property
+    def has_given_up(self) -> bool:
+        """As against leaving the restart to an orchestrator, by design."""
+        if self.stage is not Stage.FAILED:
+            return False
+        reason = self.remedy.reason if self.remedy else None
+        no_budget = reason is Reason.OUT_OF_RESTARTS and self.policy.max_restarts == 0
+        return not (no_budget or reason in {Reason.MULTI_NODE, Reason.OBSERVED})
 
     @property
     def next_launch_differs(self) -> bool:

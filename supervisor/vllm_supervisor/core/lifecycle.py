@@ -4,7 +4,7 @@
 one record. These always hold:
 
 - A launch follows only a Cleared with no survivors, so two engines never overlap.
-- Each effect supersedes the one before it, so one thing is in progress at a time.
+- Each effect but Inject supersedes the one before it, so one thing is in progress at a time.
 - Once a stop is asked for, nothing is launched and the exit code is 0.
 """
 
@@ -17,6 +17,8 @@ from vllm_supervisor.core.events import (
     BackoffOver,
     Cleared,
     Diagnosed,
+    DrillAsked,
+    DrillMissed,
     Effect,
     Event,
     Faulted,
@@ -44,6 +46,7 @@ _HANDLERS: dict[tuple[Stage, type[Event]], _Handler] = {
     (Stage.STARTING, StopAsked): orders.drain,
     (Stage.SERVING, Tick): upkeep.pass_time,
     (Stage.SERVING, OutputJudged): upkeep.weigh_output,
+    (Stage.SERVING, DrillMissed): orders.miss_drill,
     (Stage.SERVING, Faulted): recovery.diagnose,
     (Stage.SERVING, StopAsked): orders.drain,
     (Stage.DIAGNOSING, Diagnosed): recovery.prescribe,
@@ -70,6 +73,7 @@ _ORDERS: dict[type[Order], _Handler] = {
     PauseAsked: orders.pause,
     ResumeAsked: orders.resume,
     ResetAsked: orders.reset,
+    DrillAsked: orders.begin_drill,
 }
 
 
@@ -102,5 +106,7 @@ def _record(move: Move, now: float) -> Decision:
     if reason is None:
         return Decision(life, effect, None)
     state = life.stage.state
-    record = Transition(now, life.attempt, state, reason, detail, life.steps, symptom, diagnosis)
+    record = Transition(
+        now, life.attempt, state, reason, detail, life.steps, symptom, diagnosis, life.drill
+    )
     return Decision(life, effect, record)

@@ -7,7 +7,7 @@ the rung comes back, and the next trial waits twice as long.
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.core.policy import Policy
-from vllm_supervisor.core.steps import Change
+from vllm_supervisor.core.steps import Change, change_by
 from vllm_supervisor.vocabulary import Kind, StartupPhase, Step
 
 _MOST_DOUBLINGS = 5
@@ -28,11 +28,21 @@ class Rung:
 
 
 @dataclass(frozen=True)
+class Withdrawal:
+    change: Change
+    because: str
+    """The failure that it was blamed for."""
+
+    def bars(self, change: Change) -> bool:
+        same_step = change.step is self.change.step
+        return change == self.change or (same_step and change.step is not Step.SITE_RULE)
+
+
+@dataclass(frozen=True)
 class Memory:
     rungs: tuple[Rung, ...] = ()
     """For the next launch."""
-    withdrawn: tuple[str, ...] = ()
-    """The names of changes that broke a launch."""
+    withdrawn: tuple[Withdrawal, ...] = ()
     failures: int = 0
     """In a row."""
     last_kind: Kind | None = None
@@ -45,10 +55,21 @@ class Memory:
     """Lifted, to see whether it is still needed."""
     failed_trials: int = 0
     vllm_version: str | None = None
+    usual_start: float = 0.0
+    """Seconds that the last start took."""
+
+    def __post_init__(self) -> None:
+        counts = (self.failures, self.stable_for, self.failed_trials, self.usual_start)
+        if not all(0 <= count < 10**12 for count in counts):
+            raise ValueError("a count is out of range")
 
     def served(self) -> "Memory":
         rungs = tuple(replace(rung, has_served=True) for rung in self.rungs)
         return replace(self, rungs=rungs, has_served=True, last_exception=None)
+
+    def without_lessons(self) -> "Memory":
+        facts = ("has_served", "vllm_version", "usual_start")
+        return Memory(**{name: getattr(self, name) for name in facts})
 
     def at_version(self, version: str | None) -> "Memory":
         """Behind a wrapper, only the engine's own log shows that vLLM was upgraded."""
@@ -78,7 +99,8 @@ class Memory:
             return replace(rung, changes=kept) if rung and kept else None
 
         rungs = tuple(filter(None, map(allowed, self.rungs)))
-        return replace(self, rungs=rungs, on_trial=allowed(self.on_trial))
+        withdrawn = tuple(w for w in self.withdrawn if is_allowed(w.change, policy))
+        return replace(self, rungs=rungs, withdrawn=withdrawn, on_trial=allowed(self.on_trial))
 
 
 def changes_of(rungs: tuple[Rung, ...]) -> tuple[Change, ...]:
@@ -90,4 +112,4 @@ def is_allowed(change: Change, policy: Policy) -> bool:
         return False
     if change.step is Step.SHORTER_CONTEXT:
         return policy.min_model_len is not None and int(change.value or 0) >= policy.min_model_len
-    return change.step is not Step.SITE_RULE or any(r.name == change.value for r in policy.rules)
+    return change.step is not Step.SITE_RULE or change in map(change_by, policy.rules)

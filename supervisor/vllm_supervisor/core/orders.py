@@ -6,7 +6,10 @@ from vllm_supervisor.core import recovery
 from vllm_supervisor.core.events import (
     Clear,
     Cleared,
+    DrillAsked,
+    DrillMissed,
     Exit,
+    Inject,
     Order,
     PauseAsked,
     ResetAsked,
@@ -15,7 +18,6 @@ from vllm_supervisor.core.events import (
     StopAsked,
 )
 from vllm_supervisor.core.life import Lifecycle, Move, Stage
-from vllm_supervisor.core.memory import Memory
 from vllm_supervisor.vocabulary import ExitCode, Reason
 
 _ON_THE_WAY_OUT = frozenset({Stage.DRAINING, Stage.LEAVING, Stage.STOPPED})
@@ -25,6 +27,8 @@ def objection(life: Lifecycle, order: Order) -> str | None:
     """Why an order cannot be carried out."""
     if life.stage in _ON_THE_WAY_OUT or (life.stage is Stage.FAILED and not life.stays):
         return "the supervisor is stopping"
+    if isinstance(order, ResetAsked) and life.policy.observe_only:
+        return "observe-only is on, so the stored steps are neither used nor changed"
     if isinstance(order, RestartAsked):
         if life.policy.observe_only:
             return "observe-only is on, so the supervisor restarts nothing"
@@ -32,6 +36,13 @@ def objection(life: Lifecycle, order: Order) -> str | None:
             return "one node of a multi-node launch cannot restart alone; restart the group"
         if life.stage in {Stage.DIAGNOSING, Stage.CLEARING, Stage.RESTARTING}:
             return "the engine is being stopped already; ask again in a moment"
+    if isinstance(order, DrillAsked):
+        if life.hands_off or life.command.spans_nodes:
+            return (
+                "it would not restart the engine: it is paused, observing, or one node of several"
+            )
+        if life.stage is not Stage.SERVING or life.drill:
+            return "a drill needs a serving engine, and no other drill"
     return None
 
 
@@ -43,7 +54,9 @@ def restart(life: Lifecycle, event: RestartAsked, now: float) -> Move:
 def planned_restart(life: Lifecycle, reason: Reason, detail: str) -> Move:
     clear = Clear(gently=life.stage in {Stage.STARTING, Stage.SERVING})
     memory = life.memory.for_planned_start(life.policy)
-    return Move(replace(life, stage=Stage.RESTARTING, memory=memory), clear, reason, detail)
+    return Move(
+        replace(life, stage=Stage.RESTARTING, memory=memory, drill=None), clear, reason, detail
+    )
 
 
 def pause(life: Lifecycle, event: PauseAsked, now: float) -> Move:
@@ -59,13 +72,25 @@ def resume(life: Lifecycle, event: ResumeAsked, now: float) -> Move:
 
 
 def reset(life: Lifecycle, event: ResetAsked, now: float) -> Move:
-    memory = Memory(has_served=life.memory.has_served, vllm_version=life.memory.vllm_version)
+    memory = life.memory.without_lessons()
     detail = "forgot the steps; the next launch has your own flags"
-    return Move(replace(life, memory=memory, waits=0), None, Reason.RESET, detail)
+    return Move(
+        replace(life, memory=memory, memory_at_fault=memory, waits=0), None, Reason.RESET, detail
+    )
+
+
+def begin_drill(life: Lifecycle, event: DrillAsked, now: float) -> Move:
+    detail = f"drill: injecting a {event.drill}"
+    return Move(replace(life, drill=event.drill), Inject(event.drill), Reason.DRILL_BEGUN, detail)
+
+
+def miss_drill(life: Lifecycle, event: DrillMissed, now: float) -> Move:
+    detail = f"drill: the {life.drill} was not detected, and is over"
+    return Move(replace(life, drill=None), None, Reason.DRILL_MISSED, detail)
 
 
 def drain(life: Lifecycle, event: StopAsked, now: float) -> Move:
-    detail = f"{event.signal}: asking the engine to stop"
+    detail = f"{event.signal}: letting requests finish, then stopping the engine"
     clear = Clear(gently=True, leaving=True)
     return Move(replace(life, stage=Stage.DRAINING), clear, Reason.STOP_ASKED, detail)
 

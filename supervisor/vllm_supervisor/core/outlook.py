@@ -14,7 +14,7 @@ def what_next(life: Lifecycle) -> str:
         case Stage.HOLDING if life.policy.observe_only:
             return "nothing: observe-only leaves the failed engine alone, and exits when it does"
         case Stage.HOLDING | Stage.PAUSED:
-            return "nothing until `vllm-supervisor resume` or `restart`"
+            return "nothing until `vllm-supervisor resume`"
         case Stage.DIAGNOSING:
             return "a remedy is chosen"
         case Stage.CLEARING if life.remedy and life.remedy.action is Action.STOP:
@@ -25,12 +25,12 @@ def what_next(life: Lifecycle) -> str:
             return "a launch, after the wait; `vllm-supervisor restart` skips it"
         case Stage.FAILED if life.stays:
             every = duration(life.policy.stay_retry_interval)
-            return f"one launch every {every}; `vllm-supervisor restart` tries now"
+            return f"another try every {every}; `vllm-supervisor restart` tries now"
     return "the supervisor exits"
 
 
 def how_to_undo(life: Lifecycle) -> str | None:
-    if not life.running:
+    if not life.running or life.stage is Stage.FAILED:
         return None
     return (
         "`vllm-supervisor reset`, then `restart`"

@@ -8,7 +8,7 @@ from vllm_supervisor.command.arguments import Arguments
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.core.memory import Memory, changes_of, is_allowed
 from vllm_supervisor.core.policy import Plan, Policy
-from vllm_supervisor.core.steps import Change, degraded
+from vllm_supervisor.core.steps import Change, change_by, degraded
 from vllm_supervisor.diagnosis.facts import in_full_capture
 from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase, StartupPhase, Step
 
@@ -37,6 +37,8 @@ class Case:
     reached: StartupPhase = StartupPhase.STARTING_SERVER
     since_launch: float = 0.0
     served_for: float = 0.0
+    was_reset: bool = False
+    """The launch that failed had steps which the memory no longer has."""
 
     @property
     def at_startup(self) -> bool:
@@ -111,7 +113,7 @@ def _possible(case: Case, steps: tuple[Step, ...]) -> tuple[Change, ...]:
         change
         for change in filter(None, proposed)
         if change not in taken
-        and change.name not in case.memory.withdrawn
+        and not any(withdrawal.bars(change) for withdrawal in case.memory.withdrawn)
         and is_allowed(change, case.policy)
         and degraded(case.current, [change], case.policy.rules) != case.current
     )
@@ -125,7 +127,7 @@ def _propose(step: Step, case: Case, arguments: Arguments) -> Change | None:
     if step is Step.FEWER_SEQUENCES and (blocks := case.number("mamba_blocks")):
         return _limit(step, blocks)
     if step is Step.SITE_RULE:
-        return Change(step, str(facts["site_rule"]))
+        return next((change_by(r) for r in case.policy.rules if r.name == facts["site_rule"]), None)
     if any(change.step is step for change in changes_of(case.memory.rungs)):
         return None
 

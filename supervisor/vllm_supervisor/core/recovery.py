@@ -26,7 +26,7 @@ from vllm_supervisor.vocabulary import Action, ExitCode, Reason
 def launch(life: Lifecycle, reason: Reason, what: str, now: float) -> Move:
     memory = life.memory
     life = replace(life, stage=Stage.STARTING, running=memory.rungs, launched_at=now)
-    life = replace(life, ready_at=None, bad_output=False)
+    life = replace(life, ready_at=None)
     detail = what
     if changes := life.changes:
         detail += f", changed: {'; '.join(changes)}"
@@ -42,15 +42,19 @@ def serve(life: Lifecycle, event: Ready, now: float) -> Move:
     if life.stage is Stage.HOLDING:
         # It needed no remedy after all.
         detail = "serving again, by itself"
-        life = replace(life, memory=replace(life.memory, rungs=life.running))
+        life = replace(life, memory=life.memory_at_fault)
     life = _at_version(life, event.vllm_version)
     memory = life.memory if life.next_launch_differs else life.memory.served()
-    life = replace(life, stage=Stage.SERVING, memory=memory, ready_at=now, counted_until=now)
+    if life.ready_at is None:
+        memory = replace(memory, usual_start=round(now - life.launched_at, 1))
+    life = replace(life, stage=Stage.SERVING, memory=memory, drill=None)
+    life = replace(life, ready_at=now, counted_until=now)
     return Move(life, None, Reason.READY, detail)
 
 
 def diagnose(life: Lifecycle, event: Faulted, now: float) -> Move:
     symptom = event.symptom
+    life = life if life.stage is Stage.SERVING else replace(life, drill=None)
     life = replace(life, stage=Stage.DIAGNOSING, failed_at=now - symptom.unnoticed_for)
     return Move(life, Diagnose(symptom), symptom.reason, symptom.detail, symptom)
 
@@ -58,6 +62,7 @@ def diagnose(life: Lifecycle, event: Faulted, now: float) -> Move:
 def prescribe(life: Lifecycle, event: Diagnosed, now: float) -> Move:
     served_for = 0.0 if life.ready_at is None else max(0.0, life.failed_at - life.ready_at)
     life = forgive(_at_version(life, event.vllm_version), served_for)
+    life = replace(life, memory_at_fault=life.memory)
     since_launch = life.failed_at - life.launched_at
     case = Case(
         event.diagnosis,
@@ -67,8 +72,9 @@ def prescribe(life: Lifecycle, event: Diagnosed, now: float) -> Move:
         event.reached,
         since_launch,
         served_for,
+        was_reset=life.next_launch_differs,
     )
-    remedy = remedies.choose(case)
+    remedy = remedies.after_drill(case) if life.drill else remedies.choose(case)
     advice = (*remedy.advice, *event.diagnosis.advice)
     fault = replace(event.diagnosis, action=remedy.action, advice=advice)
     if life.policy.observe_only:
@@ -103,7 +109,7 @@ def recover(life: Lifecycle, event: Event, now: float) -> Move:
     failures = life.memory.failures
     if life.next_launch_differs:
         return relaunch(replace(life, waits=0), event, now)
-    if failures <= 1 and not life.remedy.needs_time:
+    if life.drill or (failures <= 1 and not life.remedy.needs_time):
         return relaunch(life, event, now)
     # The exponent is capped so that a huge max-restarts cannot overflow a float.
     delay = min(life.policy.backoff * 2 ** min(life.waits, 32), life.policy.max_backoff)
@@ -120,7 +126,11 @@ def relaunch(life: Lifecycle, event: Event, now: float) -> Move:
     if isinstance(event, Cleared) and event.survivors:
         return give_up(life, Reason.SURVIVORS, f"gave up: {unkillable(event)}")
     failures, budget = life.memory.failures, life.policy.max_restarts
-    what = f"restart {failures} of {budget}" if 0 < failures <= budget else "restarting"
+    what = (
+        f"restart {failures} of {budget}"
+        if 0 < failures <= budget and not life.drill
+        else "restarting"
+    )
     return launch(replace(life, attempt=life.attempt + 1), Reason.RELAUNCHED, what, now)
 
 
@@ -146,7 +156,7 @@ def forgive(life: Lifecycle, served_for: float) -> Lifecycle:
     """Serving for long enough makes a fault the first in a row, and later no repeat either."""
     if served_for >= life.policy.stable_after:
         life = replace(life, memory=replace(life.memory, failures=0), waits=0)
-    if served_for >= life.policy.rare_fault_after:
+    if max(served_for, life.memory.stable_for) >= life.policy.rare_fault_after:
         life = replace(life, memory=replace(life.memory, last_kind=None))
     return life
 
@@ -161,7 +171,7 @@ def _at_version(life: Lifecycle, version: str | None) -> Lifecycle:
 
 
 def _hold_back(life: Lifecycle) -> Move:
-    detail = "the engine is down, and stays so until `resume` or `restart`"
+    detail = "the engine is down, and stays so until `resume`"
     return Move(replace(life, stage=Stage.PAUSED), None, Reason.HELD, detail)
 
 

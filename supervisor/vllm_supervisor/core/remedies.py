@@ -1,6 +1,6 @@
 """Chooses the response to a diagnosed fault.
 
-It cannot loop. Each response adds a change that is not in force, withdraws one for good, ends a
+It cannot loop. Each response adds a change that is not in force, withdraws one, ends a
 trial that only a stable period can begin, or changes nothing; and each one spends a restart.
 """
 
@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.command.recognise import recognise
-from vllm_supervisor.core.memory import Memory, Rung, changes_of
+from vllm_supervisor.core.memory import Memory, Rung, Withdrawal, changes_of
 from vllm_supervisor.core.plans import COSTLY, Case, next_changes, plan_for, site_changes
 from vllm_supervisor.core.policy import Policy
 from vllm_supervisor.core.steps import Change, degraded
@@ -20,6 +20,7 @@ _WRONG_IN_ITSELF = {Kind.WEIGHT_MISMATCH, Kind.MODEL_UNSUPPORTED, Kind.INVALID_C
 _SOMEONE_ELSE_HAS_IT = {Kind.GPU_MEMORY_BUSY, Kind.PORT_IN_USE, Kind.HOST_MEMORY}
 _NOT_OF_THE_SETTINGS = {Kind.MODEL_UNAVAILABLE, Kind.ENVIRONMENT, Kind.HARDWARE_FAULT}
 _NOT_OF_THE_SETTINGS |= _SOMEONE_ELSE_HAS_IT
+_OF_THE_ENVIRONMENT = {Step.FRESH_COMPILE_CACHE, Step.SITE_RULE}
 # Process ids, ports, addresses and sizes differ between two runs of one failure.
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
 
@@ -38,7 +39,7 @@ class Remedy:
 
 
 def choose(case: Case) -> Remedy:
-    remedy = _end_trial(case) or _withdraw(case) or _respond(case)
+    remedy = _start_afresh(case) or _end_trial(case) or _withdraw(case) or _respond(_pardon(case))
     failures, policy = case.memory.failures + 1, case.policy
     memory = replace(
         remedy.memory,
@@ -61,6 +62,11 @@ def choose(case: Case) -> Remedy:
             detail += f"; the next start will have {memory.rungs[-1]}"
         return replace(remedy, action=Action.STOP, reason=Reason.OUT_OF_RESTARTS, detail=detail)
     return remedy
+
+
+def after_drill(case: Case) -> Remedy:
+    detail = "restarting unchanged: a drill counts toward neither the budget nor the ladder"
+    return Remedy(Action.RESTART, Reason.DRILL, detail, case.memory)
 
 
 def first_action(diagnosis: Diagnosis, policy: Policy | None = None) -> Action:
@@ -126,9 +132,27 @@ def _is_hopeless(case: Case) -> bool:
 
 
 def _exception(case: Case) -> str | None:
-    if not (case.at_startup and "exception" in case.diagnosis.facts):
-        return None
+    return _gist(case) if case.at_startup and "exception" in case.diagnosis.facts else None
+
+
+def _gist(case: Case) -> str:
     return _PARTICULARS.sub("#", case.diagnosis.root_cause or "")
+
+
+def _start_afresh(case: Case) -> Remedy | None:
+    if not case.was_reset or case.diagnosis.kind is Kind.HARDWARE_FAULT:
+        return None
+    detail = "restarting without the steps, which were forgotten after this launch began"
+    return Remedy(Action.RESTART, Reason.RESTART, detail, case.memory)
+
+
+def _pardon(case: Case) -> Case:
+    """A failure that comes back without any new step was not a step's doing."""
+    memory = case.memory
+    if not all(rung.has_served for rung in memory.rungs):
+        return case
+    upheld = tuple(w for w in memory.withdrawn if w.because != _gist(case) or not case.at_startup)
+    return replace(case, memory=replace(memory, withdrawn=upheld))
 
 
 def _end_trial(case: Case) -> Remedy | None:
@@ -150,7 +174,7 @@ def _withdraw(case: Case) -> Remedy | None:
     rungs = tuple(
         rest if r is rung else r for r in case.memory.rungs if r is not rung or rest.changes
     )
-    withdrawn = (*case.memory.withdrawn, *(change.name for change in guilty))
+    withdrawn = (*case.memory.withdrawn, *(Withdrawal(change, _gist(case)) for change in guilty))
     memory = replace(case.memory, rungs=rungs, withdrawn=withdrawn)
     detail = f"withdrawing {replace(rung, changes=guilty)}, which broke the launch"
 
@@ -172,7 +196,7 @@ def _blame(case: Case) -> tuple[Rung, tuple[Change, ...]] | None:
     if not (case.at_startup and rungs):
         return None
     if kind is Kind.KV_CACHE_TOO_SMALL:
-        for rung in rungs:
+        for rung in (rung for rung in rungs if case.is_repeat or not rung.has_served):
             if lowered := tuple(c for c in rung.changes if c.step is Step.LOWER_UTILIZATION):
                 return rung, lowered
 
@@ -180,6 +204,9 @@ def _blame(case: Case) -> tuple[Rung, tuple[Change, ...]] | None:
     # A start that got further than the one before was helped by the rung, not broken by it.
     got_further = last.answered_at is not None and case.reached.rank > last.answered_at.rank
     was_refused = kind in _WRONG_IN_ITSELF or (kind is Kind.ENGINE_CRASH and _exception(case))
+    if kind is Kind.ENVIRONMENT and not last.has_served and kind is not last.cause:
+        changes = tuple(change for change in last.changes if change.step in _OF_THE_ENVIRONMENT)
+        return (last, changes) if changes else None
     if last.has_served or got_further or kind is last.cause or not was_refused:
         return None
     named = tuple(change for change in last.changes if _is_named(change, case))

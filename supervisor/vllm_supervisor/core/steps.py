@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.arguments import Arguments
@@ -19,6 +20,7 @@ from vllm_supervisor.command.version import (
     CAPTURE_CAP_SINCE,
     SPECULATION_WIDENS_GRAPHS_SINCE,
 )
+from vllm_supervisor.text import redact, secrets_in
 from vllm_supervisor.vocabulary import SiteRule, Step
 
 LARGEST_GRAPH = 64
@@ -61,7 +63,14 @@ class Change:
 
     @property
     def name(self) -> str:
-        return f"{self.step}:{self.value}" if self.step is Step.SITE_RULE else str(self.step)
+        rule = str(self.value).partition("@")[0]
+        return f"{self.step}:{rule}" if self.step is Step.SITE_RULE else str(self.step)
+
+
+def change_by(rule: SiteRule) -> Change:
+    """An edited rule is a new one: it has neither served nor been withdrawn."""
+    cure = redact(f"{' '.join(rule.flags)} {sorted(rule.env.items())}", secrets_in(rule.env))
+    return Change(Step.SITE_RULE, f"{rule.name}@{crc32(cure.encode(errors='replace')):08x}")
 
 
 def degraded(
@@ -79,7 +88,7 @@ def _apply(command: Command, change: Change, rules: Sequence[SiteRule]) -> Comma
     if step is Step.FRESH_COMPILE_CACHE:
         return command.with_environ({name: f"{value}/{sub}" for name, sub in _CACHES.items()})
     if step is Step.SITE_RULE:
-        rule = next(rule for rule in rules if rule.name == value)
+        rule = next(rule for rule in rules if change_by(rule) == change)
         return replace(command.with_environ(rule.env), arguments=arguments.with_words(rule.flags))
     if step in _LIMITS:
         return replace(command, arguments=_at_most(arguments, _LIMITS[step][0], float(value or 0)))

@@ -13,8 +13,8 @@ def pass_time(life: Lifecycle, event: Tick, now: float) -> Move:
     assert life.ready_at is not None
     life = recovery.forgive(life, now - life.ready_at)
     memory, policy = life.memory, life.policy
-    # Past the point of a trial, counting on would only keep the disk busy.
-    is_counting = memory.on_trial or memory.until_trial(policy)
+    # With nothing left to expire, counting on would only keep the disk busy.
+    is_counting = memory.on_trial or memory.until_trial(policy) or memory.last_kind
     if is_counting and not (life.next_launch_differs or life.bad_output):
         memory = replace(memory, stable_for=memory.stable_for + now - life.counted_until)
     life = replace(life, memory=memory, counted_until=now)
@@ -22,7 +22,11 @@ def pass_time(life: Lifecycle, event: Tick, now: float) -> Move:
     if (lifted := memory.on_trial) and memory.stable_for >= policy.retry_faster_after:
         life = replace(life, memory=replace(memory, on_trial=None, failed_trials=0))
         return Move(life, None, Reason.TRIAL_PASSED, f"stable without {lifted}")
-    if event.in_retry_window and memory.until_trial(policy) == 0 and not life.hands_off:
+    if (
+        event.in_retry_window
+        and memory.until_trial(policy) == 0
+        and not (life.hands_off or life.drill)
+    ):
         detail = f"restarting in retry-faster-window, to try without {memory.rungs[-1]}"
         return orders.planned_restart(life, Reason.RETRY_WINDOW, detail)
     return Move(life)
@@ -32,7 +36,9 @@ def weigh_output(life: Lifecycle, event: OutputJudged, now: float) -> Move:
     is_bad = event.nonsense is not None
     if event.nonsense and life.policy.on_bad_output == "restart" and not life.hands_off:
         symptom = Symptom(Reason.BAD_OUTPUT, event.nonsense)
-        return recovery.diagnose(life, Faulted(event.attempt, symptom), now)
+        return recovery.diagnose(
+            replace(life, bad_output=True), Faulted(event.attempt, symptom), now
+        )
     if is_bad == life.bad_output:
         return Move(life)
     life = replace(life, bad_output=is_bad)

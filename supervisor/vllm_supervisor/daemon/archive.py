@@ -12,7 +12,7 @@ from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.host import files
 from vllm_supervisor.host.fingerprint import Key, key_of
 from vllm_supervisor.host.roster import Roster
-from vllm_supervisor.report.incident import Incident
+from vllm_supervisor.report.incident import Incident, abandoned
 from vllm_supervisor.report.log import log
 from vllm_supervisor.waiting import in_thread, within
 
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _OPEN_TIMEOUT = 5.0
 _FLUSH_TIMEOUT = 2.0
+_LONGEST_LAST_WORDS = 4000
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ class Archive:
             self._write(path, roster)
         self.roster = roster
 
+    def keep_last_words(self, message: str) -> None:
+        path = Path(self._job.settings.termination_log)
+        self._writer.submit(path.name, partial(_overwrite, path, message))
+
     async def flush(self) -> None:
         with suppress(RuntimeError):  # Out of threads.
             await in_thread(partial(self._writer.flush, _FLUSH_TIMEOUT))
@@ -83,6 +88,7 @@ class Archive:
         job, folder = self._job, self._folder
         folder.lock()
         stored = StoredMemory(key_of(job.command, job.vllm_version, job.environ), Memory())
+        changed: list[str] = []
         if not job.policy.observe_only and (old := self._read(folder.memory, StoredMemory)):
             if changed := stored.key.changes_since(old.key):
                 detail = f"starting afresh, since these have changed: {', '.join(changed)}"
@@ -92,6 +98,10 @@ class Archive:
                 stored = StoredMemory(stored.key.completed_by(old.key), old.memory)
         latest = next((self._read(path, Incident) for path in folder.incidents()[-1:]), None)
         unfinished = latest if latest and latest.outcome is None else None
+        if unfinished and changed:  # Another server's recovery is not this one's.
+            with suppress(OSError):
+                files.write(folder.incident(unfinished.id), abandoned(unfinished))
+            unfinished = None
         return Inheritance(stored, unfinished, self._read(folder.roster, Roster))
 
     def _read(self, path: Path, shape: type[T]) -> T | None:
@@ -128,3 +138,10 @@ class Archive:
 def _remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
+
+
+def _overwrite(path: Path, message: str) -> None:
+    """In place, since Kubernetes mounts this one file. It would cut a longer message."""
+    if path.is_file():
+        fitting = message.encode(errors="replace")[:_LONGEST_LAST_WORDS].decode(errors="ignore")
+        path.write_text(fitting + "\n", encoding="utf-8")

@@ -1,23 +1,24 @@
 """One launch of the engine, from its start to the removal of its last file."""
 
 import asyncio
+import signal
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from vllm_supervisor.client import Client
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.command.target import Protocol, Target
-from vllm_supervisor.core.events import Clear, Diagnosed, OutputJudged, Ready
+from vllm_supervisor.core.events import Clear, Diagnosed, DrillMissed, OutputJudged, Ready
 from vllm_supervisor.core.startup import StartupClock, Usage
-from vllm_supervisor.daemon import unprobed
+from vllm_supervisor.daemon import drain, unprobed
 from vllm_supervisor.daemon.inquest import hold_inquest
 from vllm_supervisor.daemon.pulse import Pulse, Ticker
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.watch import Watch
-from vllm_supervisor.host import roster, vitals
+from vllm_supervisor.host import roster, tree, vitals
 from vllm_supervisor.host.engine import Engine
 from vllm_supervisor.host.engine_config import launchable
 from vllm_supervisor.host.output import Tap
@@ -26,8 +27,10 @@ from vllm_supervisor.report.board import EngineView
 from vllm_supervisor.report.incident import Evidence
 from vllm_supervisor.report.log import log
 from vllm_supervisor.text import redact
-from vllm_supervisor.vocabulary import Diagnosis, Reason, Symptom
+from vllm_supervisor.vocabulary import Diagnosis, Drill, Reason, Symptom
 from vllm_supervisor.waiting import first_of, in_thread, within
+
+T = TypeVar("T")
 
 # A driver can take minutes to release the memory of a killed process.
 _PATIENCE_BEFORE_RELAUNCH = 300.0
@@ -42,12 +45,14 @@ class Attempt:
         self._job = services.job
         self._number = number
         self._command = command
+        self._environ = {**self._job.environ, **command.environ}
         self._engine = Engine()
         self._pulse = Pulse(self._job, self._become_ready)
         self._prober: Prober | None = None
         self._resources = ExitStack()
         self._evidence: Evidence | None = None
         self._roll_call = asyncio.Event()
+        self._drill: asyncio.Task[None] | None = None
         self._is_cleared = False
 
     @property
@@ -61,6 +66,7 @@ class Attempt:
             pid=self._engine.pid,
             version=self._pulse.version or self._job.vllm_version,
             startup_phase=self._pulse.log.startup_phase,
+            phase_seconds=self._pulse.phase_seconds,
             probe_route=prober.route.path if prober and prober.route else None,
             probe_problem=prober.problem or None if prober and not prober.route else None,
         )
@@ -99,10 +105,15 @@ class Attempt:
         self._pulse.is_ready = False
         return await first_of(self._await_exit(), _despite_errors(until_new_fault))
 
+    def inject(self, drill: Drill) -> None:
+        self._drill = asyncio.create_task(self._run_drill(drill))
+
     async def clear(self, order: Clear) -> tuple[str, ...]:
         if self._is_cleared:  # By now its PIDs may be someone else's.
             return ()
+        self._end_drill()
         if order.gently:
+            await self._drain()
             await self._engine.stop_gently(self._job.stop_grace, whole_group=not self._job.is_vllm)
         patience = _PATIENCE_BEFORE_EXIT if order.leaving else _PATIENCE_BEFORE_RELAUNCH
         survivors = await self._engine.clear(patience)
@@ -112,15 +123,38 @@ class Attempt:
             self._services.archive.keep_roster(None)
         return survivors
 
+    async def _run_drill(self, drill: Drill) -> None:
+        settings = self._job.settings
+        victims = await in_thread(partial(vitals.vital_organs, self._engine.keeper_pid))
+        tree.send(signal.SIGKILL if drill is Drill.CRASH else signal.SIGSTOP, victims)
+        try:
+            await asyncio.sleep(
+                max(settings.max_hang_timeout, settings.hang_timeout) + settings.hang_timeout
+            )
+            self._services.post(DrillMissed(self._number))
+        finally:
+            tree.send(signal.SIGCONT, victims)
+
+    def _end_drill(self) -> None:
+        if self._drill:
+            self._drill.cancel()
+
+    async def _drain(self) -> None:
+        target, timeout = self._job.target, self._job.settings.drain_timeout
+        if not (self._pulse.is_ready and timeout and target.protocol is Protocol.HTTP):
+            return
+        idle = _despite_errors(partial(drain.until_idle, target, self._engine.keeper_pid))
+        ended: list[Coroutine[Any, Any, object]] = [idle, self._engine.exited.wait()]
+        await within(timeout, first_of(*ended))
+
     def _start(self) -> None:
         services, keep = self._services, self._resources.enter_context
         console = services.console
         stdout = keep(closing(Tap(console.stdout, partial(self._pulse.hear, "stdout"))))
         stderr = keep(closing(Tap(console.stderr, partial(self._pulse.hear, "stderr"))))
         argv = keep(launchable(self._command))
-        environ = {**self._job.environ, **self._command.environ}
         outputs = (stdout.write_end, stderr.write_end)
-        self._engine.start(services.children, argv, environ, outputs, self._job.target.uds)
+        self._engine.start(services.children, argv, self._environ, outputs, self._job.target.uds)
         self._resources.callback(asyncio.create_task(_despite_errors(self._call_the_roll)).cancel)
         with suppress(OSError):
             keep(services.gpus.hearing_xids(self._pulse.hear_xid))
@@ -180,7 +214,9 @@ class Attempt:
         client = Client(target)
         try:
             self._prober = Prober(client, target, self._job.settings.hang_timeout)
-            watch = Watch(self._services, self._pulse, self._prober, self._tell_of_output)
+            watch = Watch(
+                self._services, self._pulse, self._prober, self._environ, self._tell_of_output
+            )
             return await watch.until_fault(self._engine.keeper_pid)
         finally:
             await client.close()
@@ -198,7 +234,7 @@ class Attempt:
             await asyncio.sleep(0.5)
 
 
-async def _despite_errors(watcher: Callable[[], Coroutine[Any, Any, Symptom]]) -> Symptom:
+async def _despite_errors(watcher: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Our own trouble, such as a lack of threads, is no reason to end a working engine."""
     while True:
         try:

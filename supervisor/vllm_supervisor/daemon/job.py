@@ -14,9 +14,10 @@ from vllm_supervisor.core.policy import Policy
 from vllm_supervisor.host.engine_config import with_config
 from vllm_supervisor.host.folder import Folder, absolute, folder_name, state_root
 from vllm_supervisor.host.installation import installed_version
+from vllm_supervisor.report import systemd
 from vllm_supervisor.settings import ENV_PREFIX, Settings, stray_variables
 from vllm_supervisor.text import secrets_in
-from vllm_supervisor.vocabulary import Address, SiteRule, UsageError
+from vllm_supervisor.vocabulary import Address, UsageError
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +38,11 @@ class Job:
         return self.command.arguments is not None
 
     @property
+    def model(self) -> str | None:
+        arguments = self.command.arguments
+        return self.target.served_name or (arguments.model if arguments else None)
+
+    @property
     def admin_address(self) -> Address:
         return self.settings.admin_address(self.target.admin_address)
 
@@ -54,7 +60,7 @@ def prepare(settings: Settings, argv: list[str], environ: Mapping[str, str]) -> 
         command=command.at_version(version),
         target=target,
         environ=_engine_environ(environ),
-        secrets=secrets_of(command, environ).union(*map(_secrets_of_rule, settings.policy.rules)),
+        secrets=secrets_of(command, environ) | _our_secrets(settings),
         vllm_version=version,
         warnings=(*stray_variables(environ), *_caveats(command, target)),
         policy=replace(settings.policy, fresh_cache=_fresh_cache(environ_of(command, environ))),
@@ -80,8 +86,11 @@ def _target(settings: Settings, command: Command, environ: Mapping[str, str]) ->
     return target
 
 
-def _secrets_of_rule(rule: SiteRule) -> list[str]:
-    return secrets_in(rule.env) + Arguments(rule.flags).every_value(flags.HF_TOKEN)
+def _our_secrets(settings: Settings) -> set[str]:
+    found = {settings.webhook} if settings.webhook else set()
+    for rule in settings.policy.rules:
+        found |= {*secrets_in(rule.env), *Arguments(rule.flags).every_value(flags.HF_TOKEN)}
+    return found
 
 
 def _fresh_cache(environ: Mapping[str, str]) -> str:
@@ -92,7 +101,8 @@ def _fresh_cache(environ: Mapping[str, str]) -> str:
 
 def _engine_environ(environ: Mapping[str, str]) -> dict[str, str]:
     # vLLM warns about VLLM_ variables that it does not know, or refuses to start.
-    theirs = {name: value for name, value in environ.items() if not name.startswith(ENV_PREFIX)}
+    ours = (ENV_PREFIX, *systemd.VARIABLES)
+    theirs = {name: value for name, value in environ.items() if not name.startswith(ours)}
     # Into our pipe, Python would hold its output back, and lose it in a crash.
     return {"PYTHONUNBUFFERED": "1", **theirs}
 

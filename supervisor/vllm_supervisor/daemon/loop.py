@@ -18,6 +18,7 @@ from vllm_supervisor.core.events import (
     Exit,
     Faulted,
     Hold,
+    Inject,
     Launch,
     StopAsked,
     Task,
@@ -37,6 +38,7 @@ from vllm_supervisor.host.output import Console
 from vllm_supervisor.report import config
 from vllm_supervisor.report.board import Board
 from vllm_supervisor.report.log import log
+from vllm_supervisor.report.webhook import Webhook
 from vllm_supervisor.vocabulary import Diagnosis, ExitCode
 from vllm_supervisor.waiting import first_of
 from vllm_supervisor.web import control
@@ -62,6 +64,7 @@ class Daemon:
             job.policy, job.command, archive.memory, self._loop.time()
         )
         assert first.transition is not None
+        webhook = Webhook(job.settings.webhook) if job.settings.webhook else None
         self._board = board = Board(
             first.transition,
             first.lifecycle,
@@ -69,6 +72,7 @@ class Daemon:
             engine=lambda: self._attempt.view,
             dropped_bytes=lambda: console.dropped,
             store_errors=lambda: archive.errors,
+            webhook_failures=lambda: webhook.failures if webhook else 0,
             hidden=job.secrets,
         )
         children = Children()
@@ -83,7 +87,7 @@ class Daemon:
             on_probe=board.record_probe,
             is_paused=lambda: board.life.paused,
         )
-        self._observers = Observers(job, board, archive, lambda: self._attempt.evidence)
+        self._observers = Observers(job, board, archive, webhook, lambda: self._attempt.evidence)
         self._routes = Routes(board)
         self._attempt: Attempt = Attempt(self._services, 0, job.command)
         self._effect: asyncio.Task[Event] | None = None
@@ -100,7 +104,9 @@ class Daemon:
             self._observers.tell(decision)
             if isinstance(decision.effect, Exit):
                 return await self._leave(decision.effect.code)
-            if decision.effect is not None:
+            if isinstance(decision.effect, Inject):
+                self._attempt.inject(decision.effect.drill)
+            elif decision.effect is not None:
                 self._begin(decision.effect, decision.lifecycle.attempt)
             decision = await self._next_decision(decision.lifecycle)
 
@@ -146,7 +152,7 @@ class Daemon:
 
     async def _leave(self, code: ExitCode) -> ExitCode:
         async def until_seen() -> ExitCode:
-            await self._routes.await_scrape()
+            await asyncio.gather(self._observers.finish(code), self._routes.await_scrape())
             return code
 
         async def until_stopped() -> ExitCode:
@@ -154,8 +160,10 @@ class Daemon:
                 pass
             return ExitCode.OK
 
-        await self._services.archive.flush()
-        return code if code is ExitCode.OK else await first_of(until_seen(), until_stopped())
+        if code is not ExitCode.OK and await first_of(until_seen(), until_stopped()) is code:
+            return code
+        await self._observers.finish(ExitCode.OK)
+        return ExitCode.OK
 
     def _post_answer(self, task: "asyncio.Task[Event]") -> None:
         if not task.cancelled():
@@ -171,6 +179,7 @@ class Daemon:
             ),
             chores.tick(job, post),
             chores.report_drops(self._services.console),
+            *self._observers.chores(),
         )
         return [asyncio.create_task(chore) for chore in work]
 

@@ -1,45 +1,89 @@
 """Hands each decision to those who report it. None of them can steer."""
 
+import os
 import platform
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from dataclasses import asdict, replace
+from typing import Any
 
 from vllm_supervisor import __version__
 from vllm_supervisor.core.lifecycle import Decision
 from vllm_supervisor.daemon.archive import Archive
 from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.diagnosis.explain import without_secrets
 from vllm_supervisor.host.nvml import driver_version
 from vllm_supervisor.report.board import Board
+from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.report.incident import Chronicle, Evidence, Setting
 from vllm_supervisor.report.log import log, log_transition
+from vllm_supervisor.report.notice import Notices, Server
+from vllm_supervisor.report.systemd import Notifier
+from vllm_supervisor.report.webhook import Webhook
 from vllm_supervisor.text import redact
-from vllm_supervisor.vocabulary import Transition
+from vllm_supervisor.vocabulary import ExitCode, Transition
+
+_WEBHOOK_GRACE = 20.0
+_WEBHOOK_GRACE_ON_A_STOP = 1.0
 
 
 class Observers:
     def __init__(
-        self, job: Job, board: Board, archive: Archive, evidence: Callable[[], Evidence]
+        self,
+        job: Job,
+        board: Board,
+        archive: Archive,
+        webhook: Webhook | None,
+        evidence: Callable[[], Evidence],
     ) -> None:
         self._job = job
         self._board = board
         self._archive = archive
+        self._webhook = webhook
+        self._systemd = Notifier(board, os.environ)
         self._chronicle = Chronicle(archive.unfinished, job.secrets, self._setting, evidence)
+        model = job.model and redact(job.model, job.secrets)
+        self._notices = Notices(
+            Server(platform.node(), job.folder.path.name, model), archive.unfinished
+        )
+
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._systemd.beat(), *([self._webhook.deliver()] if self._webhook else [])]
 
     def tell(self, decision: Decision) -> None:
         self._board.life = decision.lifecycle
         self._archive.keep_memory(decision.lifecycle.memory)
         if transition := decision.transition:
+            if fault := transition.diagnosis:  # Its advice may quote a site rule.
+                transition = replace(
+                    transition, diagnosis=without_secrets(fault, self._job.secrets)
+                )
             self._board.record(transition)
             log_transition(transition)
+            self._systemd.tell()
             try:
                 self._record(transition)
             except Exception:
                 log.error("internal_error", detail="could not record an incident", exc_info=True)
 
+    async def finish(self, code: ExitCode) -> None:
+        """Let the last word reach the disk and the webhook."""
+        if (fault := self._board.latest.diagnosis) and code is not ExitCode.OK:
+            message = "\n".join([self._board.latest.detail, *describe(asdict(fault))])
+            self._archive.keep_last_words(message)
+        await self._archive.flush()
+        if self._webhook:
+            await self._webhook.flush(
+                _WEBHOOK_GRACE_ON_A_STOP if code is ExitCode.OK else _WEBHOOK_GRACE
+            )
+
     def _record(self, transition: Transition) -> None:
-        if incident := self._chronicle.record(transition):
-            self._board.incident = incident.id
-            self._archive.keep_incident(incident)
+        if (incident := self._chronicle.record(transition, self._board.life.bad_output)) is None:
+            return
+        self._board.incident = incident.id
+        self._archive.keep_incident(incident)
+        if self._webhook and (notice := self._notices.of(incident, self._board.ready)):
+            self._webhook.send(notice)
 
     def _setting(self) -> Setting:
         hidden = self._job.secrets

@@ -11,6 +11,7 @@ from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.diagnosis.reader import LogReader
 from vllm_supervisor.host.evidence import oom_kills
 from vllm_supervisor.report.log import log
+from vllm_supervisor.vocabulary import StartupPhase
 
 _QUIET_SPELL = 0.15
 _LONGEST_SETTLING = 0.5
@@ -36,6 +37,8 @@ class Pulse:
         self._on_ready = on_ready
         self._clock = asyncio.get_running_loop().time
         self._heard_at = self._worked_at = 0.0
+        self._phases = {StartupPhase.LAUNCHING: self._clock()}
+        self._start_ended_at: float | None = None
         self._xids: deque[tuple[float, int]] = deque(maxlen=_MOST_XIDS)
         self._backlog = Backlog(self._read, self.reader.skip)
 
@@ -43,6 +46,14 @@ class Pulse:
     def xids(self) -> list[int]:
         """Those that the engine has not clearly outlived."""
         return [xid for at, xid in self._xids if at > self._worked_at - _XID_ECHO]
+
+    @property
+    def phase_seconds(self) -> dict[StartupPhase, float]:
+        ends = [*list(self._phases.values())[1:], self._start_ended_at or self._clock()]
+        return {
+            phase: max(0, end - at)
+            for (phase, at), end in zip(self._phases.items(), ends, strict=True)
+        }
 
     def excerpt(self, line: int | None) -> tuple[str, ...]:
         assert self.reader.transcript is not None
@@ -65,6 +76,7 @@ class Pulse:
         if not (self.version or self.serving) and "version" in self.log.facts:
             self.version = str(self.log.facts["version"])
         if (reached := self.log.startup_phase) is not phase:
+            self._phases[reached] = self._clock()
             log.info("startup_phase", detail=reached.replace("_", " "), phase=reached)
 
     def worked_since(self, bookmark: int) -> None:
@@ -74,7 +86,7 @@ class Pulse:
         if not self.log.alarmed:
             self.oom_kills = oom_kills()
         if not self.serving:
-            self.serving = True
+            self.serving, self._start_ended_at = True, self._clock()
             self.log.mark_serving()
             self.reader.novelty = None
         if not self.is_ready:
@@ -84,6 +96,7 @@ class Pulse:
     async def settle(self) -> None:
         """Wait until the traceback is in: for a lull in the output, but not for long."""
         deadline = self._clock() + _LONGEST_SETTLING
+        self._start_ended_at = self._start_ended_at or self._clock()
         await asyncio.sleep(0.01)  # Output may be in the pipe and not yet heard.
         while True:
             wait = min(self._heard_at + _QUIET_SPELL, deadline) - self._clock()

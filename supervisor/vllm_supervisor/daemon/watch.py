@@ -5,7 +5,7 @@ never returns holds up nothing else. The core judges the evidence; log text only
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NoReturn
 
@@ -31,12 +31,14 @@ class Watch:
         services: Services,
         pulse: Pulse,
         prober: Prober,
+        environ: Mapping[str, str],
         on_output: Callable[[str | None], None],
     ) -> None:
         self._services = services
         self._job = job = services.job
         self._pulse = pulse
         self._prober = prober
+        self._environ = environ
         self._on_output = on_output
         self._judge = ProbeJudge(job.is_vllm)
         self._hang_timeout = job.settings.hang_timeout
@@ -156,7 +158,7 @@ class Watch:
             if not silence.has_stats:
                 look = partial(vitals.has_other_clients, keeper, self._job.target)
                 silence.clients_waiting = await in_thread(look)
-            stamp = await in_thread(partial(vitals.compile_cache_stamp, self._job.environ))
+            stamp = await in_thread(partial(vitals.compile_cache_stamp, self._environ))
             silence.see_compile_caches(stamp)
 
     async def _check_output(self) -> NoReturn:

@@ -35,7 +35,9 @@ def read(path: Path, shape: type[T]) -> T | None:
             raise DamagedError(f"it has version {version!r:.20}, and this release reads {VERSION}")
         return TypeAdapter(shape).validate_python(document)
     except ValidationError as error:
-        raise DamagedError(f"{'.'.join(map(str, error.errors()[0]['loc']))} is wrong") from None
+        raise DamagedError(
+            f"{'.'.join(map(str, error.errors()[0]['loc'])) or 'it'} is wrong"
+        ) from None
     except (BadFileError, ValueError, TypeError, KeyError, RecursionError):
         raise DamagedError("it is not the JSON that was written") from None
 

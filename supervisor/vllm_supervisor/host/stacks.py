@@ -20,9 +20,8 @@ _LONGEST_DUMP = 12_000
 
 
 async def dump(children: Children, keeper: int, programs: Sequence[str]) -> dict[str, str]:
-    """By process. py-spy is sought on PATH, then beside us and beside these programs."""
-    beside = ":".join(str(Path(program).parent) for program in (sys.executable, *programs))
-    spy = shutil.which("py-spy") or shutil.which("py-spy", path=beside)
+    """By process."""
+    spy = _find_py_spy(programs)
     if spy is None:
         return {}
     processes = await within(1, in_thread(partial(_suspects, keeper))) or {}
@@ -47,3 +46,10 @@ def _suspects(keeper: int) -> dict[int, str]:
             found[process.pid] = tree.describe(process)
     ranked = sorted(found, key=lambda pid: not found[pid].startswith("VLLM::"))
     return {pid: found[pid] for pid in ranked[:_MOST_PROCESSES]}
+
+
+def _find_py_spy(programs: Sequence[str]) -> str | None:
+    """On PATH, else beside us, else beside the engine's programs."""
+    beside = [Path(sys.argv[0]).resolve(), *map(Path, (sys.executable, *programs))]
+    folders = ":".join(str(path.parent) for path in beside if path.is_absolute())
+    return shutil.which("py-spy") or shutil.which("py-spy", path=folders)

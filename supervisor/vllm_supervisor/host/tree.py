@@ -22,9 +22,13 @@ def members(keeper: int) -> list[psutil.Process]:
 def kill(processes: list[psutil.Process]) -> None:
     # Freezing them all first keeps one from logging, as a fault, the death of another.
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            with suppress(psutil.Error):
-                process.send_signal(number)  # psutil checks that the PID was not reused.
+        send(number, processes)
+
+
+def send(number: signal.Signals, processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)  # psutil checks that the PID was not reused.
 
 
 def describe(process: psutil.Process) -> str:

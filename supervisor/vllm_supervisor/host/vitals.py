@@ -14,6 +14,7 @@ import psutil
 from vllm_supervisor.command.target import Target
 from vllm_supervisor.core.startup import Usage
 from vllm_supervisor.host import tree
+from vllm_supervisor.host.leftovers import bound_sockets
 
 _COMPILER = re.compile(
     r"nvcc|cicc|cudafe\+\+|ptxas.*|fatbinary|nvlink|tileiras|ninja|cc1(?:plus)?|[gc]\+\+|g?cc|l?ld"
@@ -66,13 +67,21 @@ def engine_processes(keeper: int) -> dict[int, str]:
     return found
 
 
+def vital_organs(keeper: int) -> list[psutil.Process]:
+    """Where a drill strikes: one worker, else one engine core, else the whole launch."""
+    titled = engine_processes(keeper)
+    victim = min(titled, key=lambda pid: ("Worker" not in titled[pid], pid), default=None)
+    return [process for process in tree.members(keeper) if victim in {None, process.pid}]
+
+
 def is_listening(keeper: int, target: Target) -> bool:
     return any(target.uds or c.status == psutil.CONN_LISTEN for c in _connections(keeper, target))
 
 
 def has_other_clients(keeper: int, target: Target) -> bool:
     if target.uds:
-        return True  # A Unix socket does not show who is at its other end.
+        # A Unix socket does not show who is at its other end, so our own probes count too.
+        return len(bound_sockets().get(Path(target.uds), ())) > 1
     ours = {connection.laddr[1] for connection in psutil.Process().net_connections("tcp")}
     return any(
         connection.status == psutil.CONN_ESTABLISHED and connection.raddr[1] not in ours

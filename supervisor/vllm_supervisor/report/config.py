@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_supervisor.settings import NAMES, Settings
-from vllm_supervisor.text import printable, redact, secrets_in
+from vllm_supervisor.settings.model import SECRETS
+from vllm_supervisor.text import REDACTED, printable, redact, secrets_in
 
 
 def document(settings: Settings, root: Path, hidden: Collection[str] = ()) -> dict[str, Any]:
@@ -13,6 +14,7 @@ def document(settings: Settings, root: Path, hidden: Collection[str] = ()) -> di
     for name, field in NAMES.items():
         default = root if field == "state_dir" else Settings.model_fields[field].default
         value, source = settings.source_of(field) or (default, "default")
+        value = REDACTED if value and field in SECRETS else value
         shown[name] = {
             "value": None if value is None else redact(str(value), hidden),
             "source": source,

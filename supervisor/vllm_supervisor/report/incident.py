@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import TypeVar
 
 from vllm_supervisor.text import redact, without_prompts
-from vllm_supervisor.vocabulary import Diagnosis, Name, Reason, State, Transition
+from vllm_supervisor.vocabulary import Diagnosis, Drill, Name, Reason, State, Transition
 
 T = TypeVar("T")
 
@@ -46,6 +46,7 @@ class Fault:
     changes: tuple[str, ...]
     """Of the launch that failed."""
     evidence: Evidence
+    response: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,17 @@ class Incident:
     fault_count: int = 0
     faults: tuple[Fault, ...] = ()
     timeline: tuple[Moment, ...] = ()
+    drill: Drill | None = None
 
 
 def timestamp(ago: float = 0.0) -> str:
     moment = datetime.fromtimestamp(time.time() - ago, timezone.utc)
     return moment.isoformat(timespec="milliseconds")
+
+
+def abandoned(incident: Incident) -> Incident:
+    last_heard = incident.timeline[-1].at if incident.timeline else incident.began_at
+    return replace(incident, outcome=Ending.STOPPED, ended_at=last_heard)
 
 
 class Chronicle:
@@ -93,24 +100,27 @@ class Chronicle:
         self._hidden = hidden
         self._setting = setting
         self._evidence = evidence
-        self._was_serving = False
+        self._is_serving = False
+        self._served_until: str | None = None
 
-    def record(self, transition: Transition) -> Incident | None:
+    def record(self, transition: Transition, bad_output: bool) -> Incident | None:
         """The incident that it belongs to, brought up to date."""
-        was_serving, self._was_serving = self._was_serving, transition.state is State.SERVING
         symptom, incident = transition.symptom, self.current
         began = timestamp(symptom.unnoticed_for if symptom else 0)
+        if self._is_serving:
+            self._served_until = began
+        self._is_serving = transition.state is State.SERVING
         if incident is None and (symptom or transition.new_fault):
-            incident = Incident(_new_id(), began, self._setting())
+            incident = Incident(_new_id(), began, self._setting(), drill=transition.drill)
         if incident is None:
             return None
-        if was_serving and not self._was_serving:
-            incident = replace(incident, down_since=began)
-        incident = self._extended(incident, transition)
+        if not (self._is_serving or incident.down_since):
+            incident = replace(incident, down_since=self._served_until)
+        incident = self._extended(incident, transition, bad_output)
         self.current = None if incident.outcome in {Ending.RECOVERED, Ending.STOPPED} else incident
         return incident
 
-    def _extended(self, incident: Incident, transition: Transition) -> Incident:
+    def _extended(self, incident: Incident, transition: Transition, bad_output: bool) -> Incident:
         now, launch = timestamp(), self._setting()
         moment = Moment(now, str(transition.reason), self._hide(transition.detail))
         timeline = _bounded((*incident.timeline, moment), MOST_MOMENTS)
@@ -119,11 +129,18 @@ class Chronicle:
             down = datetime.fromisoformat(now) - datetime.fromisoformat(incident.down_since)
             incident = replace(incident, downtime_seconds=max(0.0, down.total_seconds()))
         if diagnosis := transition.new_fault:
-            fault = Fault(now, self._hidden_diagnosis(diagnosis), launch.changes, self._gathered())
+            fault = Fault(
+                now,
+                self._hidden_diagnosis(diagnosis),
+                launch.changes,
+                self._gathered(),
+                moment.detail,
+            )
             faults = _bounded((*incident.faults, fault), MOST_FAULTS)
             incident = replace(incident, faults=faults, fault_count=incident.fault_count + 1)
         ending = _ending(transition)
-        if ending is None or (ending is Ending.STOPPED and incident.outcome):
+        is_premature = ending is Ending.RECOVERED and bad_output
+        if ending is None or is_premature or (ending is Ending.STOPPED and incident.outcome):
             return incident
         return replace(incident, outcome=ending, ended_at=now)
 

@@ -46,6 +46,8 @@ def log_transition(transition: Transition) -> None:
         "attempt": transition.attempt,
         "degraded": transition.steps,
     }
+    if transition.drill:
+        fields["drill"] = transition.drill
     if transition.diagnosis:
         fields["diagnosis"] = asdict(transition.diagnosis)
     if transition.symptom or transition.state is State.FAILED:
@@ -64,6 +66,7 @@ def _sign(_: object, __: str, event: EventDict) -> EventDict:
 def _render_for_people(_: object, __: str, event: EventDict) -> str:
     head = f"[{event['logger']}] {event['timestamp']} {event['level'].upper():<7}"
     lines = [event.get("detail", event["event"]), *event.get("exception", "").splitlines()]
+    head += " (drill)" * ("drill" in event)
     if fault := event.get("diagnosis"):
         if event["state"] is State.FAILED:
             lines += describe(fault)

@@ -16,6 +16,8 @@ def _blocks(incident: Incident) -> Iterator[str]:
     first = incident.faults[0].diagnosis if incident.faults else None
     launch = incident.launch
     yield f"# vLLM: {first.kind} during {first.phase}" if first else "# vLLM: a fault, undiagnosed"
+    if incident.drill:
+        yield f"**This was a drill:** the supervisor itself caused the {incident.drill}."
     rows = {
         "Incident": _code(incident.id),
         "Began": _code(incident.began_at),

@@ -19,7 +19,16 @@ from prometheus_client.registry import Collector
 
 from vllm_supervisor import __version__
 from vllm_supervisor.report.board import Board, Histogram
-from vllm_supervisor.vocabulary import Kind, Outcome, Phase, Reason, StartupPhase, State, Step
+from vllm_supervisor.vocabulary import (
+    Drill,
+    Kind,
+    Outcome,
+    Phase,
+    Reason,
+    StartupPhase,
+    State,
+    Step,
+)
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "vllm_supervisor_"
@@ -59,6 +68,31 @@ class _BoardCollector(Collector):
             "1 while probes run the model; 0 means that a hang would go unnoticed.",
             "",
             {(): board.ready and board.engine().probe_route is not None},
+        )
+        yield _gauge(
+            "startup_phase_seconds",
+            "Time that the latest start spent in each phase.",
+            "phase",
+            {(phase,): board.engine().phase_seconds.get(phase, 0) for phase in StartupPhase},
+        )
+        yield _gauge(
+            "last_fault",
+            "1 for the kind of the last fault.",
+            "kind",
+            {(kind,): kind is board.last_kind for kind in Kind},
+        )
+        life = board.life
+        for name, meaning, value in (
+            ("unready_seconds", "Since the engine last served.", board.unready_for),
+            ("starting_seconds", "The age of a start in progress.", board.starting_for),
+            ("usual_start_seconds", "How long the last start took.", life.memory.usual_start),
+            ("consecutive_failures", "What counts against max-restarts.", life.memory.failures),
+            ("gave_up", "1 once no restart is to come.", life.has_given_up),
+        ):
+            yield _gauge(name, meaning, "", {(): value})
+        yield _counter("drills", "Drills.", "kind", {(d,): board.drills[d] for d in Drill})
+        yield _counter(
+            "webhook_failures", "Undelivered notices.", "", {(): board.webhook_failures()}
         )
         yield _gauge("paused", "1 between `pause` and `resume`.", "", {(): board.life.paused})
         yield _gauge(

@@ -33,16 +33,22 @@ def document(board: Board) -> dict[str, Any]:
         "degraded": latest.steps,
         "changes": [redact(change, board.hidden) for change in life.changes],
         "rungs": list(_rungs(board)),
-        "withdrawn": life.memory.withdrawn,
+        "withdrawn": [withdrawal.change.name for withdrawal in life.memory.withdrawn],
         "undo": how_to_undo(life),
         "last_fault": asdict(board.last_fault) if board.last_fault else None,
         "incident": board.incident,
+        "drill": _drill(board),
         "downtime_seconds": round(board.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
         "engine_pid": engine.pid,
         "vllm_version": engine.version,
         "supervisor_version": __version__,
     }
+
+
+def _drill(board: Board) -> dict[str, object] | None:
+    shown = ("kind", "outcome", "detected_after", "recovered_after")
+    return {name: getattr(board.drill, name) for name in shown} if board.drill else None
 
 
 def _rungs(board: Board) -> Iterator[dict[str, object]]:

@@ -53,6 +53,9 @@ class Settings(BaseSettings):
     startup_stall_timeout: Duration = _setting(
         "15m", "Ends a start with no new output, I/O or memory growth."
     )
+    drain_timeout: Annotated[float, BeforeValidator(values.seconds_or_zero)] = _setting(
+        "40s", "Time for requests in flight to finish, on a stop or a `restart`; it may be 0."
+    )
     stop_timeout: Duration = _setting(
         "8s", "Time from SIGTERM to SIGKILL, on top of vLLM's --shutdown-timeout."
     )
@@ -97,6 +100,12 @@ class Settings(BaseSettings):
         "report", "report or restart, when the engine answers nonsense."
     )
     max_incidents: int = _setting(100, "How many incidents are kept.", ge=1)
+    webhook: Annotated[str, AfterValidator(values.webhook)] | None = _setting(
+        None, "A URL that gets a notice when an incident opens, and one when it ends."
+    )
+    termination_log: str = _setting(
+        "/dev/termination-log", "Gets the diagnosis on giving up, if the file exists."
+    )
     log_format: Annotated[Literal["auto", "console", "json"], _ANY_CASE] = _setting(
         "auto", "auto, console or json; auto is console on a terminal and JSON elsewhere."
     )
@@ -125,3 +134,5 @@ class Settings(BaseSettings):
 
 NAMES = {field.replace("_", "-"): field for field in Settings.model_fields}
 SWITCHES = {field for field, info in Settings.model_fields.items() if info.annotation is bool}
+SECRETS = {"webhook"}
+"""Whoever has such a URL can post to it."""

@@ -1,12 +1,12 @@
 """Reads a site's own rules from the YAML file."""
 
+import json
 import re
 import shlex
 
 import yaml
 
 from vllm_supervisor.command import flags
-from vllm_supervisor.command.arguments import Arguments
 from vllm_supervisor.command.options import split
 from vllm_supervisor.command.version import NEWEST
 from vllm_supervisor.settings.files import is_null, place_of
@@ -75,8 +75,11 @@ def _flags(node: yaml.Node) -> tuple[str, ...]:
             raise ValueError(f"flags: {option.words[0][:40]!r} is no flag")
         if option.flag in _FIXED_FLAGS or option.spelling == "--config":
             raise ValueError(f"a rule cannot set {option.spelling}")
-    if Arguments(tuple(words)).object(flags.COMPILATION_CONFIG) is None:
-        raise ValueError("flags: --compilation-config is no JSON object; put it in single quotes")
+    for value in (word.partition("=")[2] if word[:1] == "-" else word for word in words):
+        try:
+            json.loads(value if value.startswith("{") else "{}")
+        except (ValueError, RecursionError):
+            raise ValueError("flags: a value is not JSON; put JSON in single quotes") from None
     return tuple(words)
 
 

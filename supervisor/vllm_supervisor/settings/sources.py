@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource
 
 from vllm_supervisor.settings.files import entries, is_null, place_of
-from vllm_supervisor.settings.model import ENV_PREFIX, FLAG_PREFIX, NAMES, Given, Settings
+from vllm_supervisor.settings.model import ENV_PREFIX, FLAG_PREFIX, NAMES, SECRETS, Given, Settings
 from vllm_supervisor.settings.rules import read_rules
-from vllm_supervisor.text import did_you_mean
+from vllm_supervisor.text import REDACTED, did_you_mean
 from vllm_supervisor.vocabulary import SiteRule, UsageError
 
 FILE_VERSION = "1"
@@ -36,7 +36,8 @@ def load(flags: Mapping[str, str]) -> Settings:
         return Settings(**values).with_sources(given, rules)
     except ValidationError as error:
         problem = error.errors()[0]
-        value, origin = given[str(problem["loc"][0])]
+        value, origin = given[field := str(problem["loc"][0])]
+        value = REDACTED if field in SECRETS else value
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise UsageError(f"{origin}: {value[:80]!r} will not do: {message}") from None
 

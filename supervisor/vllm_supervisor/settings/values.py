@@ -1,6 +1,7 @@
 """Reads each kind of value from its text. A ValueError says what was expected."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -29,6 +30,19 @@ def seconds(value: object) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def seconds_or_zero(value: object) -> float:
+    return 0.0 if re.fullmatch(r"0+ ?(?:ms|[smhd])?", str(value).strip()) else seconds(value)
+
+
+def webhook(value: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(value := value.strip())
+        is_whole = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0
+        if is_whole and value.isprintable() and " " not in value:
+            return value
+    raise ValueError("expected an http or https URL")
+
+
 def address(value: object) -> Address:
     match = re.fullmatch(r"(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})", str(value).strip())
     if match is None or not 0 < int(match[3]) < 2**16:
@@ -54,10 +68,10 @@ def length(value: object) -> int:
 
 
 def window(value: object) -> Window:
-    clock = r"([01]?\d|2[0-3]):([0-5]\d)"
+    clock = r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
     if match := re.fullmatch(rf"{clock} ?[-\u2013] ?{clock}", str(value).strip()):
         found = Window(int(match[1]) * 60 + int(match[2]), int(match[3]) * 60 + int(match[4]))
-        if found.opens != found.closes:
+        if (found.closes - found.opens) % 1440:
             return found
     raise ValueError("expected two different times of day, such as 03:00-04:00")
 

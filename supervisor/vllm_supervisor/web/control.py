@@ -3,10 +3,18 @@
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
-from vllm_supervisor.core.events import Order, PauseAsked, ResetAsked, RestartAsked, ResumeAsked
+from vllm_supervisor.core.events import (
+    DrillAsked,
+    Order,
+    PauseAsked,
+    ResetAsked,
+    RestartAsked,
+    ResumeAsked,
+)
 from vllm_supervisor.core.orders import objection
 from vllm_supervisor.report import status
 from vllm_supervisor.report.board import Board
+from vllm_supervisor.vocabulary import Drill
 from vllm_supervisor.web.server import Request, Response
 
 _ORDERS = {
@@ -14,6 +22,7 @@ _ORDERS = {
     "/pause": PauseAsked(),
     "/resume": ResumeAsked(),
     "/reset": ResetAsked(),
+    **{f"/drill/{drill}": DrillAsked(drill) for drill in Drill},
 }
 
 
@@ -26,10 +35,16 @@ def respond(
         case "GET", "/config":
             return Response.json(config)
         case "POST", path if path in _ORDERS:
-            if why := objection(board.life, _ORDERS[path]):
+            if why := objection(board.life, _ORDERS[path]) or _blindness(board, _ORDERS[path]):
                 return Response.json({"error": why}, HTTPStatus.CONFLICT)
             post(_ORDERS[path])
             return Response.json({}, HTTPStatus.ACCEPTED)
     return Response.json(
         {"error": "this supervisor does not know that command"}, HTTPStatus.NOT_FOUND
     )
+
+
+def _blindness(board: Board, order: Order) -> str | None:
+    if order == DrillAsked(Drill.HANG) and board.engine().probe_route is None:
+        return "no probe runs the model, so a hang would go unnoticed"
+    return None

@@ -1,0 +1,21 @@
+# Adds the supervisor to a vLLM image, and takes the same `docker run` arguments:
+#   docker build -t vllm-supervisor --build-arg BASE_IMAGE=vllm/vllm-openai:v0.32.0 .
+ARG BASE_IMAGE=vllm/vllm-openai:v0.32.0
+
+FROM ${BASE_IMAGE} AS build
+USER root
+COPY pyproject.toml README.md LICENSE /source/
+COPY supervisor /source/supervisor
+COPY deploy/docker/install.sh /source/
+RUN sh /source/install.sh /source /out
+
+FROM ${BASE_IMAGE}
+COPY --from=build /out/ /
+ENV STATE_DIRECTORY=/var/lib/vllm-supervisor
+VOLUME /var/lib/vllm-supervisor
+EXPOSE 8000 9000
+# It asks over the control socket, so it follows --port. A start may take startup-timeout.
+HEALTHCHECK --interval=30s --timeout=20s --start-period=2h --retries=3 \
+  CMD ["vllm-supervisor", "status", "--check"]
+ENTRYPOINT ["vllm-supervisor", "serve"]
+CMD []

@@ -1,0 +1,33 @@
+# Until you give the receivers an address, alerts show only in Alertmanager's own page.
+route:
+  receiver: ticket
+  group_by: [alertname, namespace]
+  group_wait: 5m
+  repeat_interval: 24h
+  routes:
+    - matchers: [severity="page"]
+      receiver: page
+      group_wait: 30s
+      repeat_interval: 4h
+
+receivers:
+  - name: page
+    #pagerduty_configs:
+    #  - routing_key_file: /etc/alertmanager/pagerduty-key
+    #    description: '{{ range .Alerts }}{{ .Annotations.summary }} {{ end }}'
+  - name: ticket
+    #slack_configs:
+    #  - api_url_file: /etc/alertmanager/slack-url
+    #    text: '{{ range .Alerts }}{{ .Annotations.summary }} {{ .Annotations.runbook_url }} {{ end }}'
+
+# One outage, one page: the most telling one.
+inhibit_rules:
+  - source_matchers: [alertname="VllmHardwareFault"]
+    target_matchers: [alertname=~"Vllm(GaveUp|CrashLoop|Down|SlowStart|SupervisorSilent)"]
+    equal: [job, instance]
+  - source_matchers: [alertname="VllmGaveUp"]
+    target_matchers: [alertname=~"Vllm(CrashLoop|Down|SlowStart|SupervisorSilent)"]
+    equal: [job, instance]
+  - source_matchers: [alertname=~"Vllm(CrashLoop|Down)"]
+    target_matchers: [alertname=~"Vllm(SlowStart|Recovered)"]
+    equal: [job, instance]

@@ -1,0 +1,106 @@
+# One model on two nodes. After a fault the supervisor exits, and the controller makes the whole
+# group anew. Put the flags that its diagnosis gives into both lists of arguments.
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: vllm-multi-node
+spec:
+  replicas: 1
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
+      metadata:
+        labels: {app.kubernetes.io/name: vllm-multi-node, role: leader}
+      spec:
+        terminationGracePeriodSeconds: 60
+        enableServiceLinks: false
+        containers:
+          - name: vllm
+            image: vllm-supervisor
+            args:
+              - Qwen/Qwen3-235B-A22B
+              - --tensor-parallel-size=8
+              - --pipeline-parallel-size=2
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+            ports:
+              - {name: http, containerPort: 8000}
+              - {name: supervisor, containerPort: 9000}
+            startupProbe:
+              httpGet: {path: /livez, port: supervisor}
+              periodSeconds: 2
+              failureThreshold: 60
+            livenessProbe:
+              httpGet: {path: /livez, port: supervisor}
+              timeoutSeconds: 5
+              failureThreshold: 6
+            readinessProbe:
+              httpGet: {path: /readyz, port: supervisor}
+              periodSeconds: 2
+              timeoutSeconds: 2
+            terminationMessagePolicy: FallbackToLogsOnError
+            resources:
+              limits: {nvidia.com/gpu: 8}
+            volumeMounts:
+              - {name: state, mountPath: /var/lib/vllm-supervisor}
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          # The pods are made anew after a fault, so only the node can keep their incidents.
+          - name: state
+            hostPath: {path: /var/lib/vllm-supervisor, type: DirectoryOrCreate}
+          - name: shm
+            emptyDir: {medium: Memory, sizeLimit: 16Gi}
+    workerTemplate:
+      metadata:
+        labels: {app.kubernetes.io/name: vllm-multi-node, role: worker}
+      spec:
+        terminationGracePeriodSeconds: 60
+        enableServiceLinks: false
+        containers:
+          - name: vllm
+            image: vllm-supervisor
+            args:
+              - Qwen/Qwen3-235B-A22B
+              - --tensor-parallel-size=8
+              - --pipeline-parallel-size=2
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+              - --headless
+            ports:
+              - {name: supervisor, containerPort: 9000}
+            startupProbe:
+              httpGet: {path: /livez, port: supervisor}
+              periodSeconds: 2
+              failureThreshold: 60
+            livenessProbe:
+              httpGet: {path: /livez, port: supervisor}
+              timeoutSeconds: 5
+              failureThreshold: 6
+            readinessProbe:
+              httpGet: {path: /readyz, port: supervisor}
+              periodSeconds: 2
+              timeoutSeconds: 2
+            terminationMessagePolicy: FallbackToLogsOnError
+            resources:
+              limits: {nvidia.com/gpu: 8}
+            volumeMounts:
+              - {name: state, mountPath: /var/lib/vllm-supervisor}
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          # The pods are made anew after a fault, so only the node can keep their incidents.
+          - name: state
+            hostPath: {path: /var/lib/vllm-supervisor, type: DirectoryOrCreate}
+          - name: shm
+            emptyDir: {medium: Memory, sizeLimit: 16Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: vllm-multi-node-api
+spec:
+  selector: {app.kubernetes.io/name: vllm-multi-node, role: leader}
+  ports:
+    - {name: http, port: 8000, targetPort: http}

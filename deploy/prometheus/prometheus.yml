@@ -1,0 +1,24 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+  external_labels:
+    # Where the alerts' links find runbook.md. Compose has Prometheus serve the docs folder.
+    vllm_supervisor_docs: http://localhost:9090/user
+
+rule_files: [rules.yml]
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: [alertmanager:9093]
+
+# The dashboard pairs a supervisor with its engine by the label `server`.
+scrape_configs:
+  - job_name: vllm-supervisor
+    static_configs:
+      - targets: [vllm:9000]
+        labels: {server: vllm}
+  - job_name: vllm
+    static_configs:
+      - targets: [vllm:8000]
+        labels: {server: vllm}

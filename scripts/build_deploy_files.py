@@ -1,0 +1,205 @@
+"""Writes the generated files in deploy/: the dashboard and the PrometheusRule."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+DEPLOY = Path(__file__).parents[1] / "deploy"
+SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+STATES = {"serving": "green", "starting": "blue", "stopping": "yellow"}
+STATES |= {"backoff": "orange", "failed": "red"}
+
+Json = dict[str, Any]
+
+
+def query(expression: str) -> str:
+    """Spell out our prefix, and confine every series to the chosen servers."""
+
+    def confined(match: re.Match[str]) -> str:
+        labels = ",".join(filter(None, ['server=~"$server"', match[2]]))
+        return f"{match[1].replace('@', 'vllm_supervisor_')}{{{labels}}}"
+
+    return re.sub(r"((?:@|vllm:|instance:)[\w:]+)(?:{(.*?)})?", confined, expression)
+
+
+def panel(
+    kind: str, title: str, width: int, unit: str, *series: tuple[str, str], **more: Any
+) -> Json:
+    targets = [
+        {"refId": chr(ord("A") + index), "expr": query(expression), "legendFormat": legend}
+        | ({"instant": True} if kind in {"stat", "bargauge"} else {})
+        for index, (expression, legend) in enumerate(series)
+    ]
+    return {
+        "type": kind,
+        "title": title,
+        "datasource": SOURCE,
+        "gridPos": {"w": width, "h": 4 if kind == "stat" else 8},
+        "targets": targets,
+        "options": more.pop("options", {}),
+        "fieldConfig": {"defaults": {"unit": unit, **more}, "overrides": []},
+    }
+
+
+def colours(base: str, **from_value: float) -> Json:
+    steps = [
+        {"color": base, "value": None},
+        *({"color": c, "value": v} for c, v in from_value.items()),
+    ]
+    return {"mode": "absolute", "steps": steps}
+
+
+def quantile(share: float, histogram: str) -> tuple[str, str]:
+    rates = f"sum by (le) (rate({histogram}_bucket[$__rate_interval]))"
+    return f"histogram_quantile({share}, {rates})", f"p{share * 100:.0f}"
+
+
+def per_server(expression: str, legend: str = "") -> tuple[str, str]:
+    return f"sum by (server) ({expression})", f"{{{{server}}}} {legend}".strip()
+
+
+def panels() -> Iterator[Json]:
+    available = "instance:vllm_supervisor_available:bool"
+    alarming = colours("green", red=1)
+    yield panel(
+        "stat", "Serving", 4, "none", (f"sum({available})", ""), thresholds=colours("red", green=1)
+    )
+    yield panel(
+        "stat", "Not serving", 4, "none", (f"sum(1 - {available})", ""), thresholds=alarming
+    )
+    degraded = "sum(max by (instance) (@degraded))"
+    yield panel(
+        "stat", "Degraded", 4, "none", (degraded, ""), thresholds=colours("green", orange=1)
+    )
+    share = (f"avg(avg_over_time({available}[$__range]))", "")
+    goals = colours("red", orange=0.99, green=0.999)
+    yield panel("stat", "Availability", 4, "percentunit", share, decimals=3, thresholds=goals)
+    down = ("sum(increase(@downtime_seconds_total[$__range]))", "")
+    yield panel("stat", "Downtime after faults", 4, "s", down, thresholds=colours("text"))
+    mean = "sum(increase(@recovery_duration_seconds_{}[$__range]))"
+    recovery = (f"{mean.format('sum')} / ({mean.format('count')} > 0)", "")
+    yield panel(
+        "stat", "Mean recovery", 4, "s", recovery, thresholds=colours("text"), noValue="none"
+    )
+
+    numbered = " or ".join(f'{n} * (@state{{state="{s}"}} == 1)' for n, s in enumerate(STATES))
+    names = {str(n): {"text": s, "color": STATES[s]} for n, s in enumerate(STATES)}
+    yield panel(
+        "state-timeline",
+        "State",
+        24,
+        "none",
+        (f"max by (server) ({numbered})", "{{server}}"),
+        mappings=[{"type": "value", "options": names}],
+        color={"mode": "fixed"},
+    )
+    faults = ("round(sum by (kind) (increase(@faults_total[$__range]))) > 0", "{{kind}}")
+    lying = {"orientation": "horizontal", "displayMode": "basic"}
+    yield panel(
+        "bargauge",
+        "Faults by cause",
+        12,
+        "none",
+        faults,
+        options=lying,
+        min=0,
+        noValue="none",
+        displayName="${__field.labels.kind}",
+    )
+    steps = ("max by (server, step) (@degraded == 1)", "{{server}} {{step}}")
+    orange = {"mode": "fixed", "fixedColor": "orange"}
+    bare = {"showValue": "never", "legend": {"showLegend": False}}
+    yield panel("state-timeline", "Steps in force", 12, "none", steps, color=orange, options=bare)
+
+    outage = ("max by (server) (@unready_seconds)", "{{server}}")
+    yield panel("timeseries", "Outages, as they grow", 8, "s", outage)
+    phases = ("max by (phase) (@startup_phase_seconds) > 0", "{{phase}}")
+    yield panel(
+        "bargauge",
+        "Phases of the latest start",
+        8,
+        "s",
+        phases,
+        options=lying,
+        min=0,
+        color={"mode": "palette-classic"},
+    )
+    probes = (quantile(share, "@probe_duration_seconds") for share in (0.5, 0.99))
+    yield panel("timeseries", "Probe latency", 8, "s", *probes)
+
+    tokens = (
+        per_server(f"rate(vllm:{kind}_tokens_total[$__rate_interval])", kind)
+        for kind in ("generation", "prompt")
+    )
+    yield panel("timeseries", "vLLM: tokens per second", 8, "short", *tokens)
+    queue = (per_server(f"vllm:num_requests_{state}", state) for state in ("running", "waiting"))
+    yield panel("timeseries", "vLLM: requests", 8, "short", *queue)
+    gaps = (quantile(share, "vllm:inter_token_latency_seconds") for share in (0.5, 0.99))
+    yield panel("timeseries", "vLLM: time between tokens", 8, "s", *gaps)
+
+
+def laid_out(items: Iterator[Json]) -> Iterator[Json]:
+    x = y = 0
+    for number, item in enumerate(items, 1):
+        size = item["gridPos"]
+        yield {"id": number, **item, "gridPos": {**size, "x": x, "y": y}}
+        x, y = (x + size["w"], y) if x + size["w"] < 24 else (0, y + size["h"])
+
+
+def dashboard() -> str:
+    restarts = {
+        "name": "Restarts",
+        "datasource": SOURCE,
+        "enable": True,
+        "iconColor": "red",
+        "target": {
+            "refId": "A",
+            "expr": query("increase(@restarts_total[1m]) > 0"),
+        },
+    }
+    servers = {
+        "name": "server",
+        "type": "query",
+        "datasource": SOURCE,
+        "query": "label_values(vllm_supervisor_ready, server)",
+        "refresh": 2,
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".*",
+    }
+    document = {
+        "uid": "vllm-supervisor",
+        "title": "vLLM supervisor",
+        "schemaVersion": 41,
+        "graphTooltip": 1,
+        "refresh": "30s",
+        "time": {"from": "now-6h", "to": "now"},
+        "annotations": {"list": [restarts]},
+        "templating": {
+            "list": [{"name": "datasource", "type": "datasource", "query": "prometheus"}, servers]
+        },
+        "panels": list(laid_out(panels())),
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+def prometheus_rule() -> str:
+    rules = (DEPLOY / "prometheus/rules.yml").read_text()
+    return (
+        "# Made by `make deploy-files` from deploy/prometheus/rules.yml.\n"
+        "apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\n"
+        "metadata:\n  name: vllm-supervisor\nspec:\n"
+    ) + textwrap.indent(rules[rules.index("groups:") :], "  ")
+
+
+FILES = {
+    DEPLOY / "grafana/dashboards/vllm-supervisor.json": dashboard,
+    DEPLOY / "kubernetes/monitoring/prometheus-rule.yaml": prometheus_rule,
+}
+
+if __name__ == "__main__":
+    for path, content in FILES.items():
+        path.write_text(content())

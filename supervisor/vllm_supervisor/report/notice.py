@@ -1,0 +1,100 @@
+"""The notices of an incident: JSON for programs, with a `text` that a chat shows as it is."""
+
+import re
+from typing import Any, NamedTuple
+
+from vllm_supervisor.report.incident import Ending, Incident
+from vllm_supervisor.text import duration, printable
+
+VERSION = 1
+_LONGEST_CAUSE = 300
+
+
+class Server(NamedTuple):
+    host: str
+    port: str
+    model: str | None
+
+
+class Notices:
+    """Picks, among the updates of an incident, the one that opens it and those that end it."""
+
+    def __init__(self, server: Server, unfinished: Incident | None) -> None:
+        self._server = server
+        self._told: tuple[str, Ending | None] | None = None
+        if unfinished and unfinished.faults:
+            self._told = (unfinished.id, None)
+
+    def of(self, incident: Incident, serving: bool) -> dict[str, Any] | None:
+        # Until the diagnosis is in, there is nothing worth waking anyone for.
+        if not incident.faults or self._told == (incident.id, incident.outcome):
+            return None
+        self._told = (incident.id, incident.outcome)
+        return _notice(incident, self._server, serving)
+
+
+def _notice(incident: Incident, server: Server, serving: bool) -> dict[str, Any]:
+    fault = incident.faults[-1]
+    notice = {
+        "version": VERSION,
+        "event": "ended" if incident.outcome else "opened",
+        "incident": incident.id,
+        "drill": incident.drill,
+        **server._asdict(),
+        "serving": serving,
+        "outcome": incident.outcome,
+        "kind": fault.diagnosis.kind,
+        "root_cause": fault.diagnosis.root_cause,
+        "response": fault.response,
+        "changes": incident.launch.changes,
+        "fault_count": incident.fault_count,
+        "began_at": incident.began_at,
+        "downtime_seconds": round(incident.downtime_seconds, 1),
+        "advice": fault.diagnosis.advice,
+    }
+    return notice | {"text": _text(incident, server, serving)}
+
+
+def _text(incident: Incident, server: Server, serving: bool) -> str:
+    fault = incident.faults[-1]
+    where = f"{server.host}:{server.port}" + (f" ({server.model})" if server.model else "")
+    cause = (fault.diagnosis.root_cause or "")[:_LONGEST_CAUSE]
+    lines = [
+        f"{'[DRILL] ' * bool(incident.drill)}vLLM {_headline(incident, serving)}: {_inert(where)}",
+        f"Cause: {fault.diagnosis.kind}, `{_inert(cause)}`",
+        f"Done: {_inert(fault.response)}",
+    ]
+    if incident.outcome is Ending.RECOVERED and incident.launch.changes:
+        lines.append(f"Running with: `{_inert('; '.join(incident.launch.changes))}`")
+    if incident.outcome and incident.down_since:
+        lines.append(f"Down: {duration(incident.downtime_seconds)}" + " so far" * (not serving))
+    lines.append(f"To do: {_inert(_to_do(incident))}")
+    return "\n".join([*lines, f"More: `vllm-supervisor incidents {incident.id}`"])
+
+
+def _headline(incident: Incident, serving: bool) -> str:
+    match incident.outcome:
+        case None:
+            return "is SERVING NONSENSE" if serving else "is NOT SERVING"
+        case Ending.RECOVERED:
+            return "is serving again, degraded" if incident.launch.changes else "is serving again"
+        case Ending.GAVE_UP:
+            return "is NOT SERVING, and the supervisor gave up"
+    return "is NOT SERVING: it was stopped"
+
+
+def _to_do(incident: Incident) -> str:
+    diagnosis = incident.faults[-1].diagnosis
+    if incident.drill and incident.fault_count == 1 and incident.outcome is not Ending.GAVE_UP:
+        return "nothing; this is a drill."
+    if incident.outcome is Ending.RECOVERED:
+        return "nothing urgent; read the incident."
+    if incident.outcome is None and diagnosis.action in {"restart", "degrade"}:
+        return "nothing yet; another notice comes when it ends."
+    return diagnosis.advice[0] if diagnosis.advice else "read the incident."
+
+
+def _inert(text: str) -> str:
+    """Slack's three escapes, and nothing left that closes a code span or mentions anyone."""
+    text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"@|\](?=\()", "\\g<0>\u200b", text.replace("`", "'"))

@@ -1,0 +1,1 @@
+from tests.process.conftest import rig  # noqa: F401

@@ -1,0 +1,109 @@
+"""Notices, drills, and what systemd and Kubernetes are told."""
+
+import json
+import os
+import pty
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import SUPERVISOR, wait_for
+from tests.receiver import receiver
+
+HOPELESS = {
+    "start_error": "ValueError: Model architectures ['<!channel> `@here'] are not supported."
+}
+
+
+def test_one_notice_opens_an_incident_and_one_ends_it(rig):
+    rig.script({}, {"start_error": "cuda"}, {})
+    with receiver() as hook:
+        supervisor = rig.serve("--supervisor-webhook", hook.url)
+        supervisor.serving()
+        rig.set_mode("device_fault")
+        opened, ended = wait_for(lambda: hook.posts[1:] and hook.posts)
+        assert "a-secret-path" not in rig.command("config").stdout
+    assert (opened["version"], opened["event"], opened["serving"]) == (1, "opened", False)
+    assert (ended["outcome"], ended["fault_count"]) == ("recovered", 2)
+    for part in ("NOT SERVING", "illegal memory access", "restarting with smaller_graphs", "To do"):
+        assert part in opened["text"]
+    for part in ("serving again, degraded", "--no-async-scheduling", "Down: ", ended["incident"]):
+        assert part in ended["text"]
+
+
+def test_a_receiver_that_never_answers_delays_no_recovery(rig):
+    with receiver() as hook:
+        hook.open.clear()
+        supervisor = rig.serve("--supervisor-webhook", hook.url)
+        supervisor.serving()
+        rig.set_mode("exit")
+        supervisor.serving(restarts=1)
+        assert {post["event"] for post in hook.posts} <= {"opened"}
+
+
+def test_the_notice_of_giving_up_is_retried_before_the_exit_and_is_only_text(rig):
+    rig.script(HOPELESS)
+    with receiver(404, 503) as hook:
+        supervisor = rig.serve("--supervisor-webhook", hook.url)
+        assert supervisor.exit_code() == 78
+    assert [post["event"] for post in hook.posts] == ["opened", "ended", "ended"]
+    assert "&lt;!channel&gt; '@\u200bhere" in hook.posts[-1]["text"]
+    assert "status 404" in supervisor.event("webhook_failed")["detail"]
+    assert "a-secret-path" not in str([supervisor.events(), rig.incidents()])
+
+
+def test_the_termination_log_gets_the_diagnosis(rig):
+    (rig.folder / "last-words").touch()
+    rig.environ["VLLM_SUPERVISOR_PORT"] = "tcp://192.0.2.1:8000"  # As a Service would inject it.
+    rig.script(HOPELESS)
+    supervisor = rig.serve("--supervisor-termination-log=last-words")
+    assert (supervisor.exit_code(), supervisor.events("caveat")) == (78, [])
+    assert "model_unsupported during startup" in (rig.folder / "last-words").read_text()
+
+
+@pytest.mark.parametrize("kind", ["crash", "hang"])
+def test_a_drill_recovers_and_counts_as_no_fault(rig, kind):
+    rig.script({"needs_worker": True})
+    supervisor = rig.serve("--supervisor-hang-timeout=1.5", "--supervisor-max-restarts=0")
+    supervisor.serving()
+    result = json.loads(rig.command("drill", kind, "--yes", "--json").stdout)
+    assert (result["outcome"], rig.finished_incident()["drill"]) == ("recovered", kind)
+    assert (1.5 if kind == "hang" else 0) <= result["detected_after"] < result["recovered_after"]
+    assert supervisor.metric("faults_total", kind=f"engine_{kind}", phase="serving") == 0
+    assert (supervisor.metric("drills_total", kind=kind), rig.remains_of(1)) == (1, [])
+
+
+def test_a_drill_needs_a_yes(rig):
+    supervisor = rig.serve()
+    supervisor.serving()
+    assert "add --yes" in rig.command("drill", "crash").stderr
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"no\n")
+    declined = subprocess.run([SUPERVISOR, "drill", "crash"], stdin=terminal, env=rig.environ)
+    for descriptor in (keyboard, terminal):
+        os.close(descriptor)
+    assert (declined.returncode, supervisor.status()["drill"]) == (1, None)
+
+
+def test_systemd_hears_ready_only_once_the_engine_generates(rig):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{rig.folder}")
+        systemd.settimeout(30)
+        rig.environ |= {"NOTIFY_SOCKET": f"@{rig.folder}", "WATCHDOG_USEC": "400000"}
+        rig.script({"mode": "held"})
+        rig.serve()
+        while b"loading weights" not in (heard := systemd.recv(4096)):
+            assert b"READY" not in heard
+        assert b"EXTEND_TIMEOUT_USEC" in heard
+        rig.set_mode("ok")
+        wait_for(lambda: systemd.recv(4096) == b"WATCHDOG=1\nSTATUS=serving\nREADY=1")
+    assert "NOTIFY_SOCKET" not in rig.launch(1)["environ"]
+
+
+def test_the_demo_runs_to_its_end():
+    script = Path(__file__).parents[2] / "scripts/demo.py"
+    shown = subprocess.check_output([sys.executable, script], env={"DEMO_PAUSE": "0"}, text=True)
+    assert all(part in shown for part in ("SIMULATED", "because of device_fault", "recovered"))
