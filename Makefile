@@ -34,7 +34,7 @@ test-real: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)
 
 test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
-	$(BIN)/pytest tests/deploy --timeout 600 $(ARGS)
+	$(BIN)/pytest tests/deploy -n 3 --dist loadfile --timeout 600 $(ARGS)
 
 test-kills: $(INSTALLED)
 	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)

@@ -20,7 +20,8 @@ FROM localhost/debian
 ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels FAKE_VLLM=/fake PATH=/usr/local/bin:/usr/bin:/bin
 COPY engine.py /opt/
 RUN printf '#!/bin/sh\\nexec python3 /opt/engine.py "$@"\\n' >/usr/local/bin/vllm \\
- && chmod +x /usr/local/bin/vllm && echo 'raise ImportError' >/usr/lib/python3/dist-packages/pydantic.py
+ && chmod +x /usr/local/bin/vllm \\
+ && echo 'raise ImportError' >/usr/lib/python3/dist-packages/pydantic.py
 USER 1234
 ENTRYPOINT ["vllm", "serve"]
 """
@@ -58,7 +59,10 @@ def observe():
     )
     yield (
         "files changed",
-        sorted({line.split()[-1] for line in base ^ ours} - {"/etc/hostname", "/etc/hosts"}),
+        sorted(
+            {line.split()[-1] for line in base ^ ours}
+            - {"/etc/hostname", "/etc/hosts", "/etc/mtab"}
+        ),
     )
 
     fake = WORK / "fake"

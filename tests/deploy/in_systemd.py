@@ -37,7 +37,8 @@ def launches():
 
 def install():
     sh(f"""set -e
-        mkdir /tmp/source && cd /source && cp -r pyproject.toml README.md LICENSE supervisor /tmp/source
+        mkdir /tmp/source && cd /source
+        cp -r pyproject.toml README.md LICENSE supervisor /tmp/source
         PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels sh deploy/docker/install.sh /tmp/source /tmp/out
         cp -a /tmp/out/opt /tmp/out/usr /
         cp tests/fake_vllm/engine.py /opt/
@@ -53,7 +54,6 @@ def install():
         install -d -o vllm -g vllm {FAKE.parent} {FAKE}
         mkdir /etc/systemd/system/{UNIT}.service.d
         printf '[Service]\\n{SHORTER_WAITS}' >/etc/systemd/system/{UNIT}.service.d/test.conf
-        systemctl daemon-reload
     """)
 
 

@@ -59,7 +59,8 @@ def test_the_dashboard_passes_grafanas_schema(tmp_path):
     # JSON has strings where the schema has enums, and a query's fields are its data source's own.
     (tmp_path / "check.ts").write_text(f"""
         import type {{AnnotationQuery, Dashboard, DataQuery}} from "@grafana/schema";
-        type Json<T> = T extends string ? `${{T}}` : T extends object ? {{[K in keyof T]: Json<T[K]>}} : T;
+        type Json<T> = T extends string ? `${{T}}`
+            : T extends object ? {{[K in keyof T]: Json<T[K]>}} : T;
         type Annotations = {{list: AnnotationQuery<DataQuery & {{expr: string}}>[]}};
         export const board: Json<Omit<Dashboard, "annotations"> & {{annotations: Annotations}}> =
         {DASHBOARD.read_text()}

@@ -10,8 +10,8 @@ UNIT = DEPLOY / "systemd/vllm-supervisor@.service"
 CHECK = """
 [Unit]
 Wants=dbus.service
-SuccessAction=exit
-FailureAction=exit
+SuccessAction=exit-force
+FailureAction=exit-force
 [Service]
 Type=oneshot
 ExecStart=/usr/bin/python3 /source/tests/deploy/in_systemd.py

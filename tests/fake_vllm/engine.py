@@ -64,7 +64,7 @@ def say_traceback(marker, exception):
 def fork(title, detach=False):
     """A child that ignores SIGTERM, never notices its parent's death, and keeps our pipes open."""
     read_end, write_end = os.pipe()
-    if os.fork() == 0:
+    if (child := os.fork()) == 0:
         if detach:
             os.setsid()
             if os.fork():
@@ -74,6 +74,8 @@ def fork(title, detach=False):
         os.write(write_end, str(os.getpid()).encode())
         time.sleep(300)
         os._exit(0)
+    if detach:
+        os.waitpid(child, 0)
     return int(os.read(read_end, 16))
 
 

@@ -46,7 +46,15 @@ def test_it_installs_and_supervises(source, wheel, repository, tmp_path):
         wheel if source == "wheel" else f"git+file://{repository}",
     )
     flags = ("--supervisor-max-restarts=1", "--supervisor-engine-url=http://127.0.0.1:11999")
-    argv = [tmp_path / "bin/vllm-supervisor", "run", *flags, "--", "echo", "launched"]
+    argv = [
+        tmp_path / "bin/vllm-supervisor",
+        "run",
+        *flags,
+        "--supervisor-state-dir=.",
+        "--",
+        "echo",
+        "launched",
+    ]
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout) == (1, "launched\n" * 2)
 

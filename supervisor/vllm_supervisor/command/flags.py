@@ -14,18 +14,17 @@ class Takes(Enum):
 class Flag:
     name: str
     takes: Takes = Takes.ONE
-    short: str | None = None
 
 
 _SPELLINGS: dict[str, Flag] = {}
 
 
-def _flag(name: str, takes: Takes = Takes.ONE, short: str | None = None) -> Flag:
-    flag = _SPELLINGS[name] = Flag(name, takes, short)
+def _flag(name: str, takes: Takes = Takes.ONE, synonym: str | None = None) -> Flag:
+    flag = _SPELLINGS[name] = Flag(name, takes)
     if takes is Takes.NOTHING:
         _SPELLINGS[f"--no-{name[2:]}"] = flag
-    if short:
-        _SPELLINGS[short] = flag
+    if synonym:
+        _SPELLINGS[synonym] = flag
     return flag
 
 
@@ -48,28 +47,28 @@ MODEL = _flag("--model")
 REVISION = _flag("--revision")
 DOWNLOAD_DIR = _flag("--download-dir")
 LOAD_FORMAT = _flag("--load-format")
-QUANTIZATION = _flag("--quantization", short="-q")
+QUANTIZATION = _flag("--quantization", synonym="-q")
 HF_OVERRIDES = _flag("--hf-overrides")
 HF_CONFIG_PATH = _flag("--hf-config-path")
 
 # Whether other launches depend on its settings.
-NNODES = _flag("--nnodes", short="-n")
-DATA_PARALLEL_SIZE = _flag("--data-parallel-size", short="-dp")
-DATA_PARALLEL_SIZE_LOCAL = _flag("--data-parallel-size-local", short="-dpl")
-DATA_PARALLEL_RANK = _flag("--data-parallel-rank", short="-dpn")
-DATA_PARALLEL_BACKEND = _flag("--data-parallel-backend", short="-dpb")
+NNODES = _flag("--nnodes", synonym="-n")
+DATA_PARALLEL_SIZE = _flag("--data-parallel-size", synonym="-dp")
+DATA_PARALLEL_SIZE_LOCAL = _flag("--data-parallel-size-local", synonym="-dpl")
+DATA_PARALLEL_RANK = _flag("--data-parallel-rank", synonym="-dpn")
+DATA_PARALLEL_BACKEND = _flag("--data-parallel-backend", synonym="-dpb")
 
 # How many devices it takes.
-TENSOR_PARALLEL_SIZE = _flag("--tensor-parallel-size", short="-tp")
-PIPELINE_PARALLEL_SIZE = _flag("--pipeline-parallel-size", short="-pp")
+TENSOR_PARALLEL_SIZE = _flag("--tensor-parallel-size", synonym="-tp")
+PIPELINE_PARALLEL_SIZE = _flag("--pipeline-parallel-size", synonym="-pp")
 
 # What the steps read and change.
 MAX_MODEL_LEN = _flag("--max-model-len")
-GPU_MEMORY_UTILIZATION = _flag("--gpu-memory-utilization")
+GPU_MEMORY_UTILIZATION = _flag("--gpu-memory-utilization", synonym="--device-memory-utilization")
 KV_CACHE_MEMORY_BYTES = _flag("--kv-cache-memory-bytes")
 CHUNKED_PREFILL = _flag("--enable-chunked-prefill", Takes.NOTHING)
 DISABLE_CUSTOM_ALL_REDUCE = _flag("--disable-custom-all-reduce", Takes.NOTHING)
-COMPILATION_CONFIG = _flag("--compilation-config", short="-cc")
+COMPILATION_CONFIG = _flag("--compilation-config", synonym="-cc")
 OPTIMIZATION_LEVEL = _flag("--optimization-level")
 ENFORCE_EAGER = _flag("--enforce-eager", Takes.NOTHING)
 ASYNC_SCHEDULING = _flag("--async-scheduling", Takes.NOTHING)
@@ -78,7 +77,7 @@ CAPTURE_SIZES = _flag("--cudagraph-capture-sizes", Takes.MANY)
 CUDA_GRAPH_SIZES = _flag("--cuda-graph-sizes", Takes.MANY)
 MAX_NUM_SEQS = _flag("--max-num-seqs")
 MAX_NUM_BATCHED_TOKENS = _flag("--max-num-batched-tokens")
-SPECULATIVE_CONFIG = _flag("--speculative-config", short="-sc")
+SPECULATIVE_CONFIG = _flag("--speculative-config", synonym="-sc")
 SPEC_METHOD = _flag("--spec-method")
 SPEC_MODEL = _flag("--spec-model")
 SPEC_TOKENS = _flag("--spec-tokens")
