@@ -11,9 +11,10 @@ INSTALLED := $(VENV)/.installed
 CPU_INSTALLED := $(CPU_VENV)/.installed
 DEPLOY_INSTALLED := .deploy-tools/.installed
 WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
-SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024
+SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
+	--supervisor-proxy
 
-.PHONY: run test test-real test-deploy test-kills demo deploy-files lint capture-logs bench-diagnose bench-idle
+.PHONY: run test test-real test-deploy test-kills demo deploy-files lint capture-logs bench-diagnose bench-idle bench-proxy
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -38,6 +39,7 @@ test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
 
 test-kills: $(INSTALLED)
 	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)
+	FAULTS=50 $(BIN)/pytest tests/proxy/test_restarts.py -k crowd -rP $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -56,6 +58,9 @@ bench-diagnose: $(INSTALLED)
 
 bench-idle: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/python scripts/bench_idle.py $(ARGS)
+
+bench-proxy: $(INSTALLED) $(CPU_INSTALLED)
+	ulimit -n 8192; $(WITH_CPU_VLLM) $(BIN)/python scripts/bench_proxy.py $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

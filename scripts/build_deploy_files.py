@@ -140,6 +140,10 @@ def panels() -> Iterator[Json]:
     gaps = (quantile(share, "vllm:inter_token_latency_seconds") for share in (0.5, 0.99))
     yield panel("timeseries", "vLLM: time between tokens", 8, "s", *gaps)
 
+    fates = ("sum by (fate) (increase(@requests_total[$__rate_interval]))", "{{fate}}")
+    yield panel("timeseries", "Proxy: what restarts meant for requests", 12, "short", fates)
+    yield panel("timeseries", "Proxy: requests waiting", 12, "short", per_server("@held_requests"))
+
 
 def laid_out(items: Iterator[Json]) -> Iterator[Json]:
     x = y = 0
@@ -157,7 +161,7 @@ def dashboard() -> str:
         "iconColor": "red",
         "target": {
             "refId": "A",
-            "expr": query("increase(@restarts_total[1m]) > 0"),
+            "expr": query("changes(@ready[1m]) > 0 and @ready == 0"),
         },
     }
     servers = {

@@ -16,7 +16,7 @@ services:
       # Docker ignores exit codes, and would launch a hopeless model for ever.
       VLLM_SUPERVISOR_ON_GIVE_UP: stay
     restart: unless-stopped
-    stop_grace_period: 60s
+    stop_grace_period: 75s
     ipc: host
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:9000:9000"]
     volumes:

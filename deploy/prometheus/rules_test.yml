@@ -38,6 +38,8 @@ tests:
   # A crash and a normal restart, which leaves a ticket for an hour.
   - interval: 1m
     input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x120
       - series: 'vllm_supervisor_ready{job="s",instance="a"}'
         values: 1x9 0x3 1x80
       - series: 'vllm_supervisor_unready_seconds{job="s",instance="a"}'
@@ -142,6 +144,8 @@ tests:
   # A hardware fault that a restart got past.
   - interval: 1m
     input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x120
       - series: 'vllm_supervisor_ready{job="s",instance="a"}'
         values: 1x4 0 1x80
       - series: 'vllm_supervisor_faults_total{job="s",instance="a",kind="hardware_fault",phase="startup"}'
@@ -162,6 +166,8 @@ tests:
   # A hardware fault before the first scrape.
   - interval: 1m
     input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x120
       - series: 'vllm_supervisor_ready{job="s",instance="a"}'
         values: 0 stale
       - series: 'vllm_supervisor_faults_total{job="s",instance="a",kind="hardware_fault",phase="startup"}'
@@ -226,10 +232,42 @@ tests:
         eval_time: 10m
         exp_samples: []
       - expr: *firing
-        eval_time: 12m
+        eval_time: 14m
         exp_samples:
           - labels: '{alertname="VllmSupervisorSilent",severity="page"}'
             value: 1
+
+  # The only pod loses its node, and is no target any more.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x9 stale
+      - series: 'vllm_supervisor_ready{job="s",instance="a"}'
+        values: 1x9 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 16m
+        exp_samples:
+          - labels: '{alertname="VllmSupervisorSilent",severity="page"}'
+            value: 1
+
+  # A restart long after a hardware fault, and soon after giving up and being repaired.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x120
+      - series: 'vllm_supervisor_ready{job="s",instance="a"}'
+        values: 1x99 0x4 1x9 0x5
+      - series: 'vllm_supervisor_gave_up{job="s",instance="a"}'
+        values: 0x99 1x4 0x15
+      - series: 'vllm_supervisor_faults_total{job="s",instance="a",kind="hardware_fault",phase="serving"}'
+        values: 0 1x120
+      - series: 'vllm_supervisor_last_fault{job="s",instance="a",kind="hardware_fault"}'
+        values: 0 1x120
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 118m
+        exp_samples: []
 
   # Steps that stay in force.
   - interval: 1m
@@ -253,6 +291,8 @@ tests:
   # Nonsense.
   - interval: 1m
     input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x120
       - series: 'vllm_supervisor_ready{job="s",instance="a"}'
         values: 1x20
       - series: 'vllm_supervisor_bad_output{job="s",instance="a"}'

@@ -109,6 +109,16 @@ class Drill(Name):
     HANG = "hang"
 
 
+class Fate(Name):
+    """What a restart meant for a request. One request can meet several."""
+
+    HELD = "held"
+    REPLAYED = "replayed"
+    RESUMED = "resumed"
+    FAILED = "failed"
+    REFUSED = "refused"
+
+
 class Action(Name):
     NONE = "none"
     RESTART = "restart"
@@ -144,6 +154,7 @@ class Reason(Name):
     MULTI_NODE = "multi_node"
     OBSERVED = "observed"
     DRILL = "drill"
+    REQUEST_BLAMED = "request_blamed"
     # What follows.
     BACKING_OFF = "backing_off"
     HELD = "held"
@@ -221,6 +232,16 @@ class Symptom:
     """Seconds for which the engine had been down when the proof came."""
     oom_killed: bool = False
     """The kernel killed a process of our cgroup for memory, since the engine last worked."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A request that crashed the engine when it ran alone."""
+
+    shape: str
+    attempts: tuple[int, ...]
+    """The launches that failed with it in flight."""
+    is_one_of_many: bool
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,14 @@ def test_a_killed_supervisor_comes_back_degraded_until_reset_and_restart(rig):
     assert len(rig.incidents()) == 1
 
 
+def test_a_command_that_has_served_is_down_from_a_new_supervisors_first_moment(rig):
+    kill(degraded(rig))
+    rig.script({"mode": "held"})
+    supervisor = rig.serve()
+    supervisor.until(state="starting")
+    assert supervisor.metric("unready_seconds") > 0
+
+
 def test_steps_are_stored_before_their_launch_and_its_incident_is_carried_on(rig):
     rig.script({"start_error": "cuda"}, {"mode": "held"}, {})
     first = rig.serve()

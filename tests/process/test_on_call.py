@@ -55,6 +55,17 @@ def test_the_notice_of_giving_up_is_retried_before_the_exit_and_is_only_text(rig
     assert "a-secret-path" not in str([supervisor.events(), rig.incidents()])
 
 
+def test_an_orchestrators_retries_are_one_incident_with_an_all_clear(rig):
+    rig.script(HOPELESS, HOPELESS, {})
+    with receiver() as hook:
+        for _ in range(2):
+            assert rig.serve("--supervisor-webhook", hook.url).exit_code() == 78
+        rig.serve("--supervisor-webhook", hook.url)
+        wait_for(lambda: hook.posts[-1]["serving"])
+    assert [post["outcome"] for post in hook.posts] == [None, "gave_up", "recovered"]
+    assert len({post["incident"] for post in hook.posts}) == 1
+
+
 def test_the_termination_log_gets_the_diagnosis(rig):
     (rig.folder / "last-words").touch()
     rig.environ["VLLM_SUPERVISOR_PORT"] = "tcp://192.0.2.1:8000"  # As a Service would inject it.

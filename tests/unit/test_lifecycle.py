@@ -36,7 +36,7 @@ from vllm_supervisor.core.events import (
 )
 from vllm_supervisor.core.life import Stage
 from vllm_supervisor.core.outlook import what_next
-from vllm_supervisor.vocabulary import Drill, Kind, Reason, Step, Symptom
+from vllm_supervisor.vocabulary import Culprit, Drill, Kind, Reason, Step, Symptom
 
 STOP = StopAsked("SIGTERM")
 ORDERS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked())
@@ -371,3 +371,19 @@ def test_a_fault_after_a_missed_drill_is_real():
     run.send(DrillAsked(Drill.HANG))
     run.send(DrillMissed(1))
     assert run.fail(Kind.DEVICE_FAULT)[0] is Reason.DEGRADE
+
+
+@pytest.mark.parametrize(("is_one_of_many", "rungs", "failures"), [(False, 1, 1), (True, 4, 4)])
+def test_a_guilty_requests_rungs_are_taken_back_unless_it_is_one_of_many(
+    is_one_of_many, rungs, failures
+):
+    run = Run()
+    run.fail(Kind.GPU_OOM)
+    for _ in range(2):
+        run.fail(Kind.DEVICE_FAULT, 5)
+    run.serve(5)
+    run.send(Faulted(4, EXITED))
+    run.send(
+        Diagnosed(4, diagnosis(Kind.DEVICE_FAULT), culprit=Culprit("", (2, 3, 4), is_one_of_many))
+    )
+    assert (len(run.life.memory.rungs), run.life.memory.failures) == (rungs, failures)

@@ -14,7 +14,7 @@ spec:
       labels: {app.kubernetes.io/name: vllm-supervisor}
     spec:
       # Room for preStop, drain-timeout and stop-timeout.
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 75
       # A Service named vllm would inject VLLM_PORT, which vLLM takes for a setting.
       enableServiceLinks: false
       automountServiceAccountToken: false

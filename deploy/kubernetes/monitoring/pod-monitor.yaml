@@ -12,11 +12,11 @@ spec:
       path: /metrics
       interval: 15s
       relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_name], targetLabel: server}
+        - {sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name], separator: /, targetLabel: server}
         # Not its IP: the alerts follow a pod that is made anew.
         - {sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name], separator: /, targetLabel: instance}
     - port: http
       path: /metrics
       interval: 15s
       relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_name], targetLabel: server}
+        - {sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name], separator: /, targetLabel: server}

@@ -12,6 +12,7 @@ spec:
           expr: |
             vllm_supervisor_ready
               or (up == 0 and on (job, instance) last_over_time(vllm_supervisor_ready[1d]))
+              or (0 * last_over_time(vllm_supervisor_ready[1h]) unless on (job) up)
         - record: instance:vllm_supervisor_available:ratio_1h
           expr: avg_over_time(instance:vllm_supervisor_available:bool[1h])
         - record: instance:vllm_supervisor_available:ratio_1d
@@ -26,7 +27,7 @@ spec:
           expr: |
             (vllm_supervisor_unready_seconds > 300 + 2 * vllm_supervisor_usual_start_seconds
               unless vllm_supervisor_paused == 1)
-              * on (job, instance) group_left (kind) (vllm_supervisor_last_fault == 1)
+              * on (job, instance) group_left (kind) topk by (job, instance) (1, vllm_supervisor_last_fault == 1)
           labels: {severity: page}
           annotations:
             summary: '{{ or $labels.server $labels.instance }} is down for longer than a restart takes; last fault: {{ $labels.kind }}'
@@ -38,30 +39,33 @@ spec:
           expr: |
             (vllm_supervisor_starting_seconds > 600 + 3 * (vllm_supervisor_usual_start_seconds > 0)
               unless vllm_supervisor_paused == 1)
-              * on (job, instance) group_left (phase) (vllm_supervisor_startup_phase == 1)
+              * on (job, instance) group_left (phase) topk by (job, instance) (1, vllm_supervisor_startup_phase == 1)
           labels: {severity: page}
           annotations:
             summary: '{{ or $labels.server $labels.instance }} is starting far more slowly than usual; phase: {{ $labels.phase }}'
             description: The start has taken over three times as long as the last one.
             runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmslowstart'
 
-        # It looks back, since the supervisor exits after one scrape, or stays and tries again.
+        # It latches until the engine serves, since the supervisor exits after one scrape.
         - alert: VllmGaveUp
           expr: |
-            (max_over_time(vllm_supervisor_gave_up[30m]) == 1 unless vllm_supervisor_ready == 1)
-              * on (job, instance) group_left (kind) (last_over_time(vllm_supervisor_last_fault[30m]) == 1)
+            ((max_over_time(vllm_supervisor_gave_up[2m]) == 1
+              or (max_over_time(vllm_supervisor_gave_up[30m]) == 1 and on (job, instance) ALERTS{alertname="VllmGaveUp"}))
+              unless on (job, instance) vllm_supervisor_ready == 1)
+              * on (job, instance) group_left (kind)
+                topk by (job, instance) (1, last_over_time(vllm_supervisor_last_fault[30m]) == 1)
           labels: {severity: page}
           annotations:
             summary: '{{ or $labels.server $labels.instance }} is down, and its supervisor gave up: {{ $labels.kind }}'
             description: No restart is expected to help until someone acts.
             runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmgaveup'
 
-        # Even if it serves again: the machine is suspect. The second half needs only one scrape.
+        # Even if it serves again: the machine is suspect. The second half is for a new target.
         - alert: VllmHardwareFault
           expr: |
             sum without (phase) (increase(vllm_supervisor_faults_total{kind="hardware_fault"}[1h])) > 0
-              or (max_over_time(vllm_supervisor_last_fault{kind="hardware_fault"}[1h]) == 1
-                unless on (job, instance) vllm_supervisor_ready == 1)
+              or sum without (phase) (max_over_time(vllm_supervisor_faults_total{kind="hardware_fault"}[1h]) > 0
+                unless vllm_supervisor_faults_total offset 1h)
           labels: {severity: page}
           annotations:
             summary: '{{ or $labels.server $labels.instance }} has a fault in a GPU, its memory or its links'
@@ -73,18 +77,20 @@ spec:
           expr: |
             (vllm_supervisor_consecutive_failures >= 5
               or sum without (kind, phase) (increase(vllm_supervisor_faults_total{kind!="bad_output"}[1h])) >= 5)
-              * on (job, instance) group_left (kind) (vllm_supervisor_last_fault == 1)
+              * on (job, instance) group_left (kind) topk by (job, instance) (1, vllm_supervisor_last_fault == 1)
           labels: {severity: page}
           annotations:
             summary: '{{ or $labels.server $labels.instance }} keeps failing; last fault: {{ $labels.kind }}'
             description: Five faults in a row, or within an hour.
             runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmcrashloop'
 
-        # Only one that has answered before, so that a pod that is pulling its image pages no one.
+        # Only one that has answered before. A pod that cannot be scheduled is no target at all,
+        # which can be told from scaling down only when its whole job is gone.
         - alert: VllmSupervisorSilent
           expr: |
-            up == 0 and on (job, instance) last_over_time(vllm_supervisor_ready[1d])
-          for: 3m
+            (up == 0 and on (job, instance) last_over_time(vllm_supervisor_ready[1d]))
+              or (0 * last_over_time(vllm_supervisor_ready[1h]) unless on (job) up)
+          for: 5m
           labels: {severity: page}
           annotations:
             summary: '{{ or $labels.server $labels.instance }} does not answer; the supervisor or its machine is down'
@@ -108,7 +114,7 @@ spec:
         - alert: VllmDegraded
           expr: |
             (sum without (step) (vllm_supervisor_degraded) > 0)
-              * on (job, instance) group_left (kind) (vllm_supervisor_last_fault == 1)
+              * on (job, instance) group_left (kind) topk by (job, instance) (1, vllm_supervisor_last_fault == 1)
           for: 15m
           labels: {severity: ticket}
           annotations:

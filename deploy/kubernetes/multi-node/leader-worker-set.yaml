@@ -13,7 +13,7 @@ spec:
       metadata:
         labels: {app.kubernetes.io/name: vllm-multi-node, role: leader}
       spec:
-        terminationGracePeriodSeconds: 60
+        terminationGracePeriodSeconds: 75
         enableServiceLinks: false
         containers:
           - name: vllm
@@ -25,6 +25,8 @@ spec:
               - --nnodes=$(LWS_GROUP_SIZE)
               - --node-rank=$(LWS_WORKER_INDEX)
               - --master-addr=$(LWS_LEADER_ADDRESS)
+            envFrom:
+              - secretRef: {name: vllm-supervisor, optional: true}
             ports:
               - {name: http, containerPort: 8000}
               - {name: supervisor, containerPort: 9000}
@@ -40,23 +42,30 @@ spec:
               httpGet: {path: /readyz, port: supervisor}
               periodSeconds: 2
               timeoutSeconds: 2
+            lifecycle:
+              preStop:
+                exec: {command: [sleep, "5"]}
             terminationMessagePolicy: FallbackToLogsOnError
             resources:
+              requests: {cpu: "16", memory: 256Gi}
               limits: {nvidia.com/gpu: 8}
             volumeMounts:
               - {name: state, mountPath: /var/lib/vllm-supervisor}
+              - {name: cache, mountPath: /root/.cache}
               - {name: shm, mountPath: /dev/shm}
         volumes:
-          # The pods are made anew after a fault, so only the node can keep their incidents.
+          # The pods are made anew after a fault, so only the node can keep their state and model.
           - name: state
             hostPath: {path: /var/lib/vllm-supervisor, type: DirectoryOrCreate}
+          - name: cache
+            hostPath: {path: /var/cache/vllm, type: DirectoryOrCreate}
           - name: shm
             emptyDir: {medium: Memory, sizeLimit: 16Gi}
     workerTemplate:
       metadata:
         labels: {app.kubernetes.io/name: vllm-multi-node, role: worker}
       spec:
-        terminationGracePeriodSeconds: 60
+        terminationGracePeriodSeconds: 75
         enableServiceLinks: false
         containers:
           - name: vllm
@@ -69,6 +78,8 @@ spec:
               - --node-rank=$(LWS_WORKER_INDEX)
               - --master-addr=$(LWS_LEADER_ADDRESS)
               - --headless
+            envFrom:
+              - secretRef: {name: vllm-supervisor, optional: true}
             ports:
               - {name: supervisor, containerPort: 9000}
             startupProbe:
@@ -83,16 +94,24 @@ spec:
               httpGet: {path: /readyz, port: supervisor}
               periodSeconds: 2
               timeoutSeconds: 2
+            lifecycle:
+              # The leader needs its workers until it has drained.
+              preStop:
+                exec: {command: [sleep, "50"]}
             terminationMessagePolicy: FallbackToLogsOnError
             resources:
+              requests: {cpu: "16", memory: 256Gi}
               limits: {nvidia.com/gpu: 8}
             volumeMounts:
               - {name: state, mountPath: /var/lib/vllm-supervisor}
+              - {name: cache, mountPath: /root/.cache}
               - {name: shm, mountPath: /dev/shm}
         volumes:
-          # The pods are made anew after a fault, so only the node can keep their incidents.
+          # The pods are made anew after a fault, so only the node can keep their state and model.
           - name: state
             hostPath: {path: /var/lib/vllm-supervisor, type: DirectoryOrCreate}
+          - name: cache
+            hostPath: {path: /var/cache/vllm, type: DirectoryOrCreate}
           - name: shm
             emptyDir: {medium: Memory, sizeLimit: 16Gi}
 ---

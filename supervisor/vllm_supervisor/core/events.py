@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_supervisor.command.recognise import Command
-from vllm_supervisor.vocabulary import Diagnosis, Drill, ExitCode, StartupPhase, Symptom
+from vllm_supervisor.vocabulary import Culprit, Diagnosis, Drill, ExitCode, StartupPhase, Symptom
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Diagnosed(Report):
     vllm_version: str | None = None
     reached: StartupPhase = StartupPhase.STARTING_SERVER
     has_exited: bool = False
+    culprit: Culprit | None = None
 
 
 @dataclass(frozen=True)

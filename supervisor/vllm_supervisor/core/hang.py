@@ -23,7 +23,7 @@ class Silence:
         """Without statistics, other clients' requests may be what the probe is queued behind."""
         self._engines: dict[str, EngineSample] = {}
         self._moved_at: dict[str, float] = {}
-        self._excused_at = 0.0
+        self._excused_at = self._delivered_at = 0.0
         self._cache_stamp: float | None = None
 
     def advance(self, seconds: float) -> None:
@@ -39,6 +39,10 @@ class Silence:
                 self._moved_at[name] = self.length
         self._engines, self.has_stats = sample.engines, sample.has_stats
         return moved
+
+    def see_delivery(self) -> None:
+        """A client has got something from the engine."""
+        self._delivered_at = self.length
 
     def see_compile_caches(self, stamp: float) -> None:
         if self._cache_stamp not in {None, stamp}:
@@ -62,7 +66,8 @@ class Silence:
             for name, engine in self._engines.items()
             if name == self._probed_engine or engine.running or engine.waiting or not any_queue
         )
-        return self.length - min((self._moved_at.get(name, 0.0) for name in suspects), default=0.0)
+        moved_at = min((self._moved_at.get(name, 0.0) for name in suspects), default=0.0)
+        return self.length - max(moved_at, self._delivered_at)
 
     def verdict(self) -> Symptom | None:
         still = self.without_progress

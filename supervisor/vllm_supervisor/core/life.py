@@ -61,6 +61,8 @@ class Lifecycle:
     """To go back to, should an engine that we leave alone recover."""
     drill: Drill | None = None
     """From its injection until the engine serves again, or fails for real."""
+    taken_at: tuple[tuple[int, Rung], ...] = ()
+    """The latest rungs, each with the attempt that it answered."""
     fault: Diagnosis | None = None
     remedy: Remedy | None = None
 

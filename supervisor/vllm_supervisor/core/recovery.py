@@ -22,6 +22,8 @@ from vllm_supervisor.core.plans import Case
 from vllm_supervisor.text import duration
 from vllm_supervisor.vocabulary import Action, ExitCode, Reason
 
+_NO_WAY_BACK = {Reason.INCURABLE, Reason.MULTI_NODE}
+
 
 def launch(life: Lifecycle, reason: Reason, what: str, now: float) -> Move:
     memory = life.memory
@@ -75,8 +77,18 @@ def prescribe(life: Lifecycle, event: Diagnosed, now: float) -> Move:
         was_reset=life.next_launch_differs,
     )
     remedy = remedies.after_drill(case) if life.drill else remedies.choose(case)
-    advice = (*remedy.advice, *event.diagnosis.advice)
-    fault = replace(event.diagnosis, action=remedy.action, advice=advice)
+    diagnosis = event.diagnosis
+    if culprit := event.culprit:
+        says = f"One request crashed the engine when it ran alone: {culprit.shape}."
+        diagnosis = replace(diagnosis, explanation=f"{says} {diagnosis.explanation}")
+        if not (culprit.is_one_of_many or remedy.reason in _NO_WAY_BACK):
+            its_rungs = [rung for attempt, rung in life.taken_at if attempt in culprit.attempts]
+            remedy = remedies.take_back(case, its_rungs, len(culprit.attempts) - 1)
+    if remedy.reason is Reason.DEGRADE:
+        life = replace(
+            life, taken_at=(*life.taken_at[-8:], (life.attempt, remedy.memory.rungs[-1]))
+        )
+    fault = replace(diagnosis, action=remedy.action, advice=(*remedy.advice, *diagnosis.advice))
     if life.policy.observe_only:
         remedy = _only_observed(life, remedy)
     life = replace(life, memory=remedy.memory, fault=fault, remedy=remedy)

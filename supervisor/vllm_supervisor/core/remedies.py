@@ -58,6 +58,8 @@ def choose(case: Case) -> Remedy:
             f"giving up: this is failure {failures} in a row, "
             f"and max-restarts is {policy.max_restarts}"
         )
+        if policy.max_restarts == 0:
+            detail = "leaving the restart to the orchestrator, since max-restarts is 0"
         if remedy.action is Action.DEGRADE:
             detail += f"; the next start will have {memory.rungs[-1]}"
         return replace(remedy, action=Action.STOP, reason=Reason.OUT_OF_RESTARTS, detail=detail)
@@ -67,6 +69,19 @@ def choose(case: Case) -> Remedy:
 def after_drill(case: Case) -> Remedy:
     detail = "restarting unchanged: a drill counts toward neither the budget nor the ladder"
     return Remedy(Action.RESTART, Reason.DRILL, detail, case.memory)
+
+
+def take_back(case: Case, rungs: list[Rung], failures: int) -> Remedy:
+    """Undo what the earlier crashes of one request have cost, now that it is refused."""
+    memory, undone = case.memory, {rung.changes for rung in rungs}
+    kept = tuple(rung for rung in memory.rungs if rung.changes not in undone)
+    memory = replace(
+        memory, rungs=kept, failures=max(0, memory.failures - failures), last_kind=None
+    )
+    detail = "restarting without the request that caused this"
+    if rungs:
+        detail += f", and without {' and '.join(map(str, rungs))}"
+    return Remedy(Action.RESTART, Reason.REQUEST_BLAMED, detail, memory)
 
 
 def first_action(diagnosis: Diagnosis, policy: Policy | None = None) -> Action:
@@ -226,7 +241,7 @@ def _leave_to_orchestrator(case: Case, remedy: Remedy) -> Remedy:
     return Remedy(
         Action.STOP,
         Reason.MULTI_NODE,
-        "giving up: one node of a multi-node launch cannot restart alone",
+        "leaving the restart to the orchestrator: one node of several cannot restart alone",
         replace(remedy.memory, rungs=()),
         advice=(f"Restart every node, with: {changes}" if changes else "Restart every node.",),
     )

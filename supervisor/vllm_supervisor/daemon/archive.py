@@ -12,7 +12,7 @@ from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.host import files
 from vllm_supervisor.host.fingerprint import Key, key_of
 from vllm_supervisor.host.roster import Roster
-from vllm_supervisor.report.incident import Incident, abandoned
+from vllm_supervisor.report.incident import Ending, Incident, abandoned
 from vllm_supervisor.report.log import log
 from vllm_supervisor.waiting import in_thread, within
 
@@ -97,7 +97,7 @@ class Archive:
             else:
                 stored = StoredMemory(stored.key.completed_by(old.key), old.memory)
         latest = next((self._read(path, Incident) for path in folder.incidents()[-1:]), None)
-        unfinished = latest if latest and latest.outcome is None else None
+        unfinished = latest if latest and latest.outcome in {None, Ending.GAVE_UP} else None
         if unfinished and changed:  # Another server's recovery is not this one's.
             with suppress(OSError):
                 files.write(folder.incident(unfinished.id), abandoned(unfinished))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from vllm_supervisor.client import Client
+from vllm_supervisor.command.access import behind_proxy
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.command.target import Protocol, Target
 from vllm_supervisor.core.events import Clear, Diagnosed, DrillMissed, OutputJudged, Ready
@@ -44,7 +45,9 @@ class Attempt:
         self._services = services
         self._job = services.job
         self._number = number
-        self._command = command
+        self._command = (
+            behind_proxy(command, self._job.target.uds or "") if services.proxy else command
+        )
         self._environ = {**self._job.environ, **command.environ}
         self._engine = Engine()
         self._pulse = Pulse(self._job, self._become_ready)
@@ -66,6 +69,7 @@ class Attempt:
             pid=self._engine.pid,
             version=self._pulse.version or self._job.vllm_version,
             startup_phase=self._pulse.log.startup_phase,
+            architecture=str(self._pulse.log.facts.get("architecture", "")) or None,
             phase_seconds=self._pulse.phase_seconds,
             probe_route=prober.route.path if prober and prober.route else None,
             probe_problem=prober.problem or None if prober and not prober.route else None,
@@ -73,6 +77,8 @@ class Attempt:
 
     async def run(self) -> Symptom:
         """Start the engine and watch it. Returns only with the proof of a fault."""
+        if problem := await self._open_the_front():
+            return Symptom(Reason.STARTUP_FAILED, problem)
         port_was_taken = await _accepts_connections(self._job.target)
         try:
             self._start()
@@ -88,7 +94,10 @@ class Attempt:
         pulse, engine = self._pulse, self._engine
         found, self._evidence = await hold_inquest(self._services, pulse, engine, symptom, finding)
         has_exited = engine.exited.is_set() or not engine.was_started
-        return Diagnosed(self._number, found, pulse.version, pulse.log.startup_phase, has_exited)
+        culprit = self._services.proxy.culprit if self._services.proxy else None
+        return Diagnosed(
+            self._number, found, pulse.version, pulse.log.startup_phase, has_exited, culprit
+        )
 
     async def hold(self) -> Symptom:
         """Watch an engine that has failed. Returns when it exits, or recovers and fails again."""
@@ -104,6 +113,9 @@ class Attempt:
             return await self._await_exit()
         self._pulse.is_ready = False
         return await first_of(self._await_exit(), _despite_errors(until_new_fault))
+
+    def raise_alarm(self) -> None:
+        self._pulse.alarm.set()
 
     def inject(self, drill: Drill) -> None:
         self._drill = asyncio.create_task(self._run_drill(drill))
@@ -122,6 +134,16 @@ class Attempt:
         if self._is_cleared and self._engine.was_started:
             self._services.archive.keep_roster(None)
         return survivors
+
+    async def _open_the_front(self) -> str | None:
+        try:
+            if self._services.proxy:
+                await self._services.proxy.listen()
+        except OSError as error:
+            # As the engine would have said it, so that it is diagnosed and retried alike.
+            self._pulse.hear("proxy", f"OSError: {error}\n".encode())
+            return f"the proxy cannot listen: {error.strerror or error}"
+        return None
 
     async def _run_drill(self, drill: Drill) -> None:
         settings = self._job.settings
@@ -143,7 +165,11 @@ class Attempt:
         target, timeout = self._job.target, self._job.settings.drain_timeout
         if not (self._pulse.is_ready and timeout and target.protocol is Protocol.HTTP):
             return
-        idle = _despite_errors(partial(drain.until_idle, target, self._engine.keeper_pid))
+        proxy, watch = (
+            self._services.proxy,
+            partial(drain.until_idle, target, self._engine.keeper_pid),
+        )
+        idle = proxy.until_idle() if proxy else _despite_errors(watch)
         ended: list[Coroutine[Any, Any, object]] = [idle, self._engine.exited.wait()]
         await within(timeout, first_of(*ended))
 

@@ -13,8 +13,8 @@ from vllm_supervisor.waiting import in_thread
 
 _LOOK_EVERY = 0.2
 _SCRAPE_TIMEOUT = 2.0
-# The gauges miss a request that is being tokenised, is in its first step, or is being sent.
-_IDLE_FOR = 3.0
+# The gauges miss a request whose media is being fetched, or that is in its first step.
+_IDLE_FOR = 10.0
 
 
 async def until_idle(target: Target, keeper: int) -> None:

@@ -64,7 +64,7 @@ async def _from_the_log(pulse: Pulse, symptom: Symptom, finding: Diagnosis | Non
 
 async def _holders(services: Services, found: Diagnosis, devices: list[Device]) -> str | None:
     if found.kind is Kind.PORT_IN_USE:
-        target = services.job.target
+        target = services.job.front
         names = await within(_PROC_TIMEOUT, in_thread(partial(holders.of_address, target)))
         return (
             f"{target.uds or f'Port {target.address.port}'} is held by {', '.join(names)}"

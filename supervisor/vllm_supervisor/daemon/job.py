@@ -24,7 +24,10 @@ from vllm_supervisor.vocabulary import Address, UsageError
 class Job:
     settings: Settings
     command: Command
+    front: Target
+    """Where clients connect."""
     target: Target
+    """Where the engine listens: the same, unless there is a proxy."""
     environ: Mapping[str, str]
     """The engine's."""
     secrets: frozenset[str]
@@ -38,13 +41,17 @@ class Job:
         return self.command.arguments is not None
 
     @property
+    def has_proxy(self) -> bool:
+        return self.front != self.target
+
+    @property
     def model(self) -> str | None:
         arguments = self.command.arguments
         return self.target.served_name or (arguments.model if arguments else None)
 
     @property
     def admin_address(self) -> Address:
-        return self.settings.admin_address(self.target.admin_address)
+        return self.settings.admin_address(self.front.admin_address)
 
     @property
     def stop_grace(self) -> float:
@@ -55,16 +62,18 @@ def prepare(settings: Settings, argv: list[str], environ: Mapping[str, str]) -> 
     command = with_config(recognise(argv))
     version = installed_version(command) if command.arguments else None
     target = _target(settings, command, environ)
+    folder = Folder(state_root(settings.state_dir, environ) / folder_name(target, command))
     job = Job(
         settings=settings,
         command=command.at_version(version),
-        target=target,
+        front=target,
+        target=_behind_proxy(settings, command, target, folder) if settings.proxy else target,
         environ=_engine_environ(environ),
         secrets=secrets_of(command, environ) | _our_secrets(settings),
         vllm_version=version,
         warnings=(*stray_variables(environ), *_caveats(command, target)),
         policy=replace(settings.policy, fresh_cache=_fresh_cache(environ_of(command, environ))),
-        folder=Folder(state_root(settings.state_dir, environ) / folder_name(target, command)),
+        folder=folder,
     )
     if job.admin_address.port == target.address.port and not target.uds:
         raise UsageError(f"listen is {job.admin_address}, but the engine needs that port")
@@ -84,6 +93,20 @@ def _target(settings: Settings, command: Command, environ: Mapping[str, str]) ->
                 f"probe-client-cert: cannot use {settings.probe_client_cert}: {problem}"
             )
     return target
+
+
+def _behind_proxy(settings: Settings, command: Command, front: Target, folder: Folder) -> Target:
+    if front.protocol is Protocol.HEADLESS:  # So that all nodes can have the same settings.
+        return front
+    obstacles = {
+        "the command is not recognisably vLLM": command.arguments is None,
+        "--grpc is not HTTP": front.protocol is Protocol.GRPC,
+        "observe-only changes no flag": settings.observe_only,
+        "engine-url says that it is elsewhere": settings.engine_url,
+    }
+    if why := next((why for why, applies in obstacles.items() if applies), None):
+        raise UsageError(f"the proxy cannot move the engine to a private socket: {why}")
+    return replace(front, uds=str(folder.spare / "engine.sock"), tls=False, client_cert=None)
 
 
 def _our_secrets(settings: Settings) -> set[str]:

@@ -6,7 +6,9 @@ observers and at most one effect, which runs as a task and answers with another 
 
 import asyncio
 import signal
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from vllm_supervisor.core import lifecycle
 from vllm_supervisor.core.events import (
@@ -40,12 +42,17 @@ from vllm_supervisor.report.board import Board
 from vllm_supervisor.report.log import log
 from vllm_supervisor.report.webhook import Webhook
 from vllm_supervisor.vocabulary import Diagnosis, ExitCode
-from vllm_supervisor.waiting import first_of
+from vllm_supervisor.waiting import first_of, within
 from vllm_supervisor.web import control
 from vllm_supervisor.web.routes import Routes
 from vllm_supervisor.web.server import Server
 
+if TYPE_CHECKING:
+    from vllm_supervisor.daemon.proxying import Proxy
+
 _SIGNAL_ECHO = 0.25
+# Where the orchestrator is to restart us, every second before the exit is downtime.
+_HANDOVER_TIMEOUT = 3.0
 
 
 async def supervise(job: Job, console: Console) -> ExitCode:
@@ -86,6 +93,8 @@ class Daemon:
             post=self._events.put_nowait,
             on_probe=board.record_probe,
             is_paused=lambda: board.life.paused,
+            traffic=board.traffic,
+            proxy=_proxy_for(job, board, lambda: self._attempt.raise_alarm()),
         )
         self._observers = Observers(job, board, archive, webhook, lambda: self._attempt.evidence)
         self._routes = Routes(board)
@@ -99,11 +108,16 @@ class Daemon:
         for warning in self._job.warnings:
             log.warning("caveat", detail=warning)
         self._chores = self._begin_chores()
-        decision = self._first
+        decision, proxy = self._first, self._services.proxy
         while True:
             self._observers.tell(decision)
+            if proxy and decision.transition:
+                proxy.follow(decision.transition)
             if isinstance(decision.effect, Exit):
-                return await self._leave(decision.effect.code)
+                code = await self._leave(decision.effect.code)
+                if proxy:
+                    await proxy.finish()
+                return code
             if isinstance(decision.effect, Inject):
                 self._attempt.inject(decision.effect.drill)
             elif decision.effect is not None:
@@ -152,7 +166,8 @@ class Daemon:
 
     async def _leave(self, code: ExitCode) -> ExitCode:
         async def until_seen() -> ExitCode:
-            await asyncio.gather(self._observers.finish(code), self._routes.await_scrape())
+            told = asyncio.gather(self._observers.finish(code), self._routes.await_scrape())
+            await (told if self._board.life.has_given_up else within(_HANDOVER_TIMEOUT, told))
             return code
 
         async def until_stopped() -> ExitCode:
@@ -195,3 +210,11 @@ class Daemon:
         if self._loop.time() >= self._deaf_until:
             self._deaf_until = self._loop.time() + _SIGNAL_ECHO
             self._events.put_nowait(StopAsked(number.name))
+
+
+def _proxy_for(job: Job, board: Board, raise_alarm: Callable[[], None]) -> "Proxy | None":
+    if not job.has_proxy:
+        return None
+    from vllm_supervisor.daemon.proxying import Proxy  # aiohttp takes 10 MiB.
+
+    return Proxy(job, board, raise_alarm)

@@ -41,7 +41,9 @@ class Observers:
         self._archive = archive
         self._webhook = webhook
         self._systemd = Notifier(board, os.environ)
-        self._chronicle = Chronicle(archive.unfinished, job.secrets, self._setting, evidence)
+        self._chronicle = Chronicle(
+            archive.unfinished, job.secrets, self._setting, evidence, board.traffic.fates
+        )
         model = job.model and redact(job.model, job.secrets)
         self._notices = Notices(
             Server(platform.node(), job.folder.path.name, model), archive.unfinished

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vllm_supervisor.core.events import Event
 from vllm_supervisor.core.nonsense import OutputJudge
@@ -10,7 +11,11 @@ from vllm_supervisor.daemon.gpus import Gpus
 from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.host.children import Children
 from vllm_supervisor.host.output import Console
+from vllm_supervisor.report.traffic import Traffic
 from vllm_supervisor.vocabulary import Outcome
+
+if TYPE_CHECKING:
+    from vllm_supervisor.daemon.proxying import Proxy
 
 
 @dataclass(frozen=True)
@@ -24,3 +29,5 @@ class Services:
     post: Callable[[Event], None]
     on_probe: Callable[[Outcome, float], None]
     is_paused: Callable[[], bool]
+    traffic: Traffic
+    proxy: "Proxy | None"

@@ -119,8 +119,13 @@ class Watch:
 
     async def _time_silence(self) -> Symptom:
         ticker = Ticker(self._look_every / 2)
+        traffic, delivered = self._services.traffic, 0
         while True:
             elapsed = await ticker.tick()
+            # One data-parallel engine's tokens say nothing of another.
+            if self._silence and traffic.deliveries != delivered and self._prober.engine is None:
+                self._silence.see_delivery()
+            delivered = traffic.deliveries
             # A start has its own clock.
             if self._pulse.serving and self._silence and not self._services.is_paused():
                 self._silence.advance(elapsed)
@@ -155,7 +160,11 @@ class Watch:
             silence = await self._worrying_silence()
             if (await in_thread(partial(vitals.usage, keeper))).compiler_running:
                 silence.excuse()
-            if not silence.has_stats:
+            if proxy := self._services.proxy:
+                silence.clients_waiting = proxy.gate.has_unseen_work or bool(
+                    self._services.traffic.passing
+                )
+            elif not silence.has_stats:
                 look = partial(vitals.has_other_clients, keeper, self._job.target)
                 silence.clients_waiting = await in_thread(look)
             stamp = await in_thread(partial(vitals.compile_cache_stamp, self._environ))

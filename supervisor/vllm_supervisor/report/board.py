@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from vllm_supervisor.core.life import Lifecycle
+from vllm_supervisor.report.traffic import Traffic
 from vllm_supervisor.vocabulary import (
     Diagnosis,
     Drill,
@@ -36,6 +37,7 @@ class EngineView:
 
     pid: int | None = None
     version: str | None = None
+    architecture: str | None = None
     startup_phase: StartupPhase = StartupPhase.LAUNCHING
     phase_seconds: Mapping[StartupPhase, float] = field(default_factory=dict)
     probe_route: str | None = None
@@ -93,12 +95,14 @@ class Board:
         """Of the last real fault, even one that an earlier supervisor saw."""
         self.drill: DrillResult | None = None
         self.drills: Counter[Drill] = Counter()
+        self.traffic = Traffic()
         self.reasons: Counter[Reason] = Counter()
         self.probes: Counter[Outcome] = Counter()
         self.probe_seconds = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
         self.recovery_seconds = Histogram(5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
         self._down_since: float | None = None
-        self._served_until: float | None = None
+        # If this command has served before, it is down from our first moment.
+        self._served_until = first.at if life.memory.has_served else None
 
     @property
     def ready(self) -> bool:

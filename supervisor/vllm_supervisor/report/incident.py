@@ -2,13 +2,14 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import TypeVar
 
 from vllm_supervisor.text import redact, without_prompts
-from vllm_supervisor.vocabulary import Diagnosis, Drill, Name, Reason, State, Transition
+from vllm_supervisor.vocabulary import Diagnosis, Drill, Fate, Name, Reason, State, Transition
 
 T = TypeVar("T")
 
@@ -73,6 +74,8 @@ class Incident:
     faults: tuple[Fault, ...] = ()
     timeline: tuple[Moment, ...] = ()
     drill: Drill | None = None
+    requests: Mapping[str, int] = field(default_factory=dict)
+    """By fate, where there is a proxy."""
 
 
 def timestamp(ago: float = 0.0) -> str:
@@ -81,6 +84,8 @@ def timestamp(ago: float = 0.0) -> str:
 
 
 def abandoned(incident: Incident) -> Incident:
+    if incident.outcome:
+        return incident
     last_heard = incident.timeline[-1].at if incident.timeline else incident.began_at
     return replace(incident, outcome=Ending.STOPPED, ended_at=last_heard)
 
@@ -94,12 +99,15 @@ class Chronicle:
         hidden: Collection[str],
         setting: Callable[[], Setting],
         evidence: Callable[[], Evidence],
+        fates: Counter[Fate],
     ) -> None:
         self.current = unfinished
-        """It goes on after giving up, since with on-give-up: stay it may yet recover."""
+        """It goes on after giving up, since a later launch may yet recover."""
         self._hidden = hidden
         self._setting = setting
         self._evidence = evidence
+        self._fates = fates
+        self._fates_before: Counter[Fate] = Counter()
         self._is_serving = False
         self._served_until: str | None = None
 
@@ -112,6 +120,7 @@ class Chronicle:
         self._is_serving = transition.state is State.SERVING
         if incident is None and (symptom or transition.new_fault):
             incident = Incident(_new_id(), began, self._setting(), drill=transition.drill)
+            self._fates_before = self._fates.copy()
         if incident is None:
             return None
         if not (self._is_serving or incident.down_since):
@@ -124,7 +133,8 @@ class Chronicle:
         now, launch = timestamp(), self._setting()
         moment = Moment(now, str(transition.reason), self._hide(transition.detail))
         timeline = _bounded((*incident.timeline, moment), MOST_MOMENTS)
-        incident = replace(incident, timeline=timeline, launch=launch)
+        requests = {str(fate): count for fate, count in (self._fates - self._fates_before).items()}
+        incident = replace(incident, timeline=timeline, launch=launch, requests=requests)
         if incident.down_since:
             down = datetime.fromisoformat(now) - datetime.fromisoformat(incident.down_since)
             incident = replace(incident, downtime_seconds=max(0.0, down.total_seconds()))

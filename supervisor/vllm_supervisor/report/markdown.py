@@ -25,6 +25,7 @@ def _blocks(incident: Incident) -> Iterator[str]:
         "Downtime": duration(incident.downtime_seconds) if incident.down_since else "none",
         "Faults": incident.fault_count,
     }
+    rows |= {f"Requests {_plain(fate)}": count for fate, count in incident.requests.items()}
     rows |= {_plain(name): _code(value) for name, value in launch.versions.items() if value}
     yield "\n".join(f"- **{name}:** {value}" for name, value in rows.items())
     yield "## Command"

@@ -21,6 +21,7 @@ from vllm_supervisor import __version__
 from vllm_supervisor.report.board import Board, Histogram
 from vllm_supervisor.vocabulary import (
     Drill,
+    Fate,
     Kind,
     Outcome,
     Phase,
@@ -87,9 +88,12 @@ class _BoardCollector(Collector):
             ("starting_seconds", "The age of a start in progress.", board.starting_for),
             ("usual_start_seconds", "How long the last start took.", life.memory.usual_start),
             ("consecutive_failures", "What counts against max-restarts.", life.memory.failures),
+            ("held_requests", "Requests that wait in the proxy.", board.traffic.held()),
             ("gave_up", "1 once no restart is to come.", life.has_given_up),
         ):
             yield _gauge(name, meaning, "", {(): value})
+        fates: _Values = {(fate,): board.traffic.fates[fate] for fate in Fate}
+        yield _counter("requests", "What restarts have meant for requests.", "fate", fates)
         yield _counter("drills", "Drills.", "kind", {(d,): board.drills[d] for d in Drill})
         yield _counter(
             "webhook_failures", "Undelivered notices.", "", {(): board.webhook_failures()}

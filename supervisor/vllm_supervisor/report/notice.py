@@ -23,7 +23,7 @@ class Notices:
         self._server = server
         self._told: tuple[str, Ending | None] | None = None
         if unfinished and unfinished.faults:
-            self._told = (unfinished.id, None)
+            self._told = (unfinished.id, unfinished.outcome)
 
     def of(self, incident: Incident, serving: bool) -> dict[str, Any] | None:
         # Until the diagnosis is in, there is nothing worth waking anyone for.
@@ -50,6 +50,7 @@ def _notice(incident: Incident, server: Server, serving: bool) -> dict[str, Any]
         "fault_count": incident.fault_count,
         "began_at": incident.began_at,
         "downtime_seconds": round(incident.downtime_seconds, 1),
+        "requests": incident.requests,
         "advice": fault.diagnosis.advice,
     }
     return notice | {"text": _text(incident, server, serving)}
@@ -68,6 +69,10 @@ def _text(incident: Incident, server: Server, serving: bool) -> str:
         lines.append(f"Running with: `{_inert('; '.join(incident.launch.changes))}`")
     if incident.outcome and incident.down_since:
         lines.append(f"Down: {duration(incident.downtime_seconds)}" + " so far" * (not serving))
+    if incident.requests:
+        lines.append(
+            f"Requests: {', '.join(f'{n} {fate}' for fate, n in incident.requests.items())}"
+        )
     lines.append(f"To do: {_inert(_to_do(incident))}")
     return "\n".join([*lines, f"More: `vllm-supervisor incidents {incident.id}`"])
 
@@ -79,7 +84,7 @@ def _headline(incident: Incident, serving: bool) -> str:
         case Ending.RECOVERED:
             return "is serving again, degraded" if incident.launch.changes else "is serving again"
         case Ending.GAVE_UP:
-            return "is NOT SERVING, and the supervisor gave up"
+            return "is NOT SERVING, and the supervisor has stopped trying"
     return "is NOT SERVING: it was stopped"
 
 

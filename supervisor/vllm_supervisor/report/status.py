@@ -11,6 +11,7 @@ from vllm_supervisor.report.board import Board
 from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.report.incident import timestamp
 from vllm_supervisor.text import duration, printable, redact
+from vllm_supervisor.vocabulary import Fate
 
 
 def document(board: Board) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def document(board: Board) -> dict[str, Any]:
         "undo": how_to_undo(life),
         "last_fault": asdict(board.last_fault) if board.last_fault else None,
         "incident": board.incident,
+        "requests": {fate: board.traffic.fates[fate] for fate in Fate}
+        | {"waiting": board.traffic.held()},
         "drill": _drill(board),
         "downtime_seconds": round(board.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
@@ -90,6 +93,8 @@ def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Withdrawn", ", ".join(status["withdrawn"])
     if status["undo"]:
         yield "To undo", status["undo"]
+    if any(status["requests"].values()):
+        yield "Requests", ", ".join(f"{count} {what}" for what, count in status["requests"].items())
     yield "Probe", status["probe"]["route"] or status["probe"]["problem"] or "none"
     if status["incident"]:
         yield "Incident", f"`vllm-supervisor incidents {status['incident']}`"

@@ -100,6 +100,12 @@ class Settings(BaseSettings):
         "report", "report or restart, when the engine answers nonsense."
     )
     max_incidents: int = _setting(100, "How many incidents are kept.", ge=1)
+    proxy: bool = _setting("off", "Take vLLM's address, and keep requests alive through a restart.")
+    max_held: int = _setting(1024, "How many new requests may wait for a restart.", ge=0)
+    hold_timeout: Duration = _setting("10m", "How long a request may wait for one.")
+    proxy_buffer: Annotated[int, BeforeValidator(values.size)] = _setting(
+        "512M", "Memory for the bodies of requests, which are kept to be sent again."
+    )
     webhook: Annotated[str, AfterValidator(values.webhook)] | None = _setting(
         None, "A URL that gets a notice when an incident opens, and one when it ends."
     )

@@ -67,6 +67,13 @@ def length(value: object) -> int:
     return count
 
 
+def size(value: object) -> int:
+    count = parse_int(re.sub(r"(?<=[KMG])i?B?$", "", str(value).replace(" ", "")))
+    if count is None or count < 1:
+        raise ValueError("expected a number of bytes, such as 512M or 2G")
+    return count
+
+
 def window(value: object) -> Window:
     clock = r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
     if match := re.fullmatch(rf"{clock} ?[-\u2013] ?{clock}", str(value).strip()):

@@ -1,0 +1,229 @@
+"""One inference request, from its arrival to its last byte, through any number of restarts."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+from vllm_supervisor.proxy.gate import Gate, Ticket
+from vllm_supervisor.proxy.passing import copy_reply, refusal_response, response_like
+from vllm_supervisor.proxy.upstream import BREAKS, Upstream, end_to_end
+from vllm_supervisor.relay import asking
+from vllm_supervisor.relay.events import DONE, KEEP_ALIVE, RefusalError
+from vllm_supervisor.relay.stream import ChoiceStream, PlainStream, cannot_continue
+from vllm_supervisor.report.traffic import Traffic
+from vllm_supervisor.vocabulary import Fate
+from vllm_supervisor.waiting import within
+
+MOST_INTERRUPTIONS = 8
+KEEP_ALIVE_EVERY = 5.0
+_LARGEST_CHECKED_REPLY = 2**20
+_TOKENS_THAT_ACQUIT = 16
+_CONFIRMATION_TIMEOUT = 5.0
+_DYING_TAKES = 0.2
+
+
+@dataclass(frozen=True)
+class Shared:
+    gate: Gate
+    upstream: Upstream
+    traffic: Traffic
+    hold_timeout: float
+    raise_alarm: Callable[[], None]
+    why_no_chat_resumes: Callable[[], str | None]
+
+
+class _EngineLostError(Exception):
+    pass
+
+
+class _ClientLeftError(Exception):
+    pass
+
+
+class Exchange:
+    def __init__(self, shared: Shared, request: web.BaseRequest, path: str, body: bytes) -> None:
+        self._shared = shared
+        self._gate = shared.gate
+        self._request = request
+        self._headers = end_to_end(request.headers, "content-length", "accept-encoding")
+        self._asking, self._to_send = asking.read(request.method, path, body)
+        self._body = body
+        self._ticket = Ticket(self._asking)
+        self._stream: PlainStream | None = None
+        self._response: web.StreamResponse | None = None
+        """Of a stream, once its head has gone out."""
+
+    async def run(self) -> web.StreamResponse:
+        try:
+            for _ in range(1 + MOST_INTERRUPTIONS):
+                with suppress(_EngineLostError):
+                    return await self._take_a_turn()
+                if finished := await self._take_up_again():
+                    return finished
+            raise self._gate.unavailable("The engine has failed too often during this request.")
+        except RefusalError as refusal:
+            return await self._refuse(refusal)
+        except _ClientLeftError:
+            assert self._response is not None
+            return self._response
+
+    async def _take_a_turn(self) -> web.StreamResponse:
+        try:
+            if not self._gate.enter(self._ticket):
+                await self._wait()
+            response = await self._ask()
+            self._gate.acquit(self._ticket)
+            return response
+        finally:
+            self._gate.leave(self._ticket)
+
+    async def _wait(self) -> None:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._shared.hold_timeout
+        while not await within(
+            min(KEEP_ALIVE_EVERY, deadline - clock()), self._ticket.called.wait()
+        ):
+            if clock() >= deadline:
+                raise self._gate.unavailable("The engine did not come back in time.")
+            if self._response:
+                await self._write(KEEP_ALIVE)
+        self._gate.check(self._ticket)
+
+    async def _ask(self) -> web.StreamResponse:
+        request = self._request
+        try:
+            body = await self._next_body()
+            async with await self._shared.upstream.send(
+                request.method, request.raw_path, self._headers, body
+            ) as reply:
+                if reply.status == 200 and reply.content_type == "text/event-stream":
+                    return await self._relay_stream(reply)
+                return await self._relay_whole(reply)
+        except BREAKS:
+            await self._unless_engine_lost(patience=_DYING_TAKES)
+            raise RefusalError(
+                "The engine dropped the connection.", "connection_dropped", 502
+            ) from None
+
+    async def _next_body(self) -> bytes:
+        stream = self._stream
+        if stream:
+            stream.begin_leg()
+        if not (isinstance(stream, ChoiceStream) and stream.has_shown):
+            return self._to_send
+        model = asking.parse(self._body).get("model")
+        for count, ids in list(stream.seams()):
+            text = await self._shared.upstream.spell(ids, model, self._headers)
+            if text is not None and (body := stream.continue_from(count, text)):
+                return body
+        await self._unless_engine_lost()
+        raise cannot_continue("its text and its tokens could not be lined up")
+
+    async def _relay_whole(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        is_small = (
+            reply.content_length is not None and reply.content_length <= _LARGEST_CHECKED_REPLY
+        )
+        body = await reply.read() if is_small else b""
+        # vLLM 0.11 answers 400 for a dead engine.
+        if reply.status >= 400:
+            await self._unless_engine_lost()
+        elif b'"finish_reason":"abort"' in body:
+            await self._unless_engine_lost(patience=_DYING_TAKES)
+        elif self._asking.fingerprint:
+            self._shared.traffic.deliveries += 1
+        if self._response:
+            raise cannot_continue(f"the new engine answered it with status {reply.status}")
+        if not is_small:
+            return await copy_reply(self._request, reply)
+        response = web.Response(
+            status=reply.status, reason=reply.reason, headers=end_to_end(reply.headers), body=body
+        )
+        # Here, so that a drain does not end before it is sent.
+        with suppress(*BREAKS):
+            await response.prepare(self._request)
+            await response.write_eof()
+        return response
+
+    async def _relay_stream(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        if self._stream is None or self._response is None:
+            plain = PlainStream(self._asking.why_not_resumable)
+            self._stream = (
+                ChoiceStream(self._asking, self._body) if self._asking.has_choices else plain
+            )
+            self._response = response_like(reply, "content-length")
+            await self._write(b"")
+        stream, traffic, ticket = self._stream, self._shared.traffic, self._ticket
+        while not stream.is_done and (data := await reply.content.readany()):
+            if out := stream.feed(data):
+                await self._write(out)
+            while stream.is_broken:
+                await self._unless_engine_lost(patience=_DYING_TAKES)
+                await self._write(stream.accept_break())
+            if not data.startswith(b":"):  # vLLM's own keep-alive goes on in a hang.
+                traffic.deliveries += 1
+                ticket.is_streaming = stream.has_shown
+            if stream.tokens_past_seam >= _TOKENS_THAT_ACQUIT and not ticket.cleared.is_set():
+                self._gate.acquit(ticket)
+        if not stream.is_done and self._asking.has_choices:
+            raise aiohttp.ClientPayloadError
+        if not reply.content.at_eof():  # To hang up just before the end would waste the connection.
+            with suppress(*BREAKS):
+                await within(_DYING_TAKES, reply.content.readany())
+        return await self._finish(stream.unfinished_event() if not stream.is_done else b"")
+
+    async def _unless_engine_lost(self, patience: float = 0.0) -> None:
+        """Return only if the engine lives, so that what went wrong is this request's own."""
+        gate, ticket = self._gate, self._ticket
+        for pause in (0, patience) if patience else (0,):
+            await asyncio.sleep(pause)
+            if not gate.has_lost(ticket) and await self._shared.upstream.says_it_is_dead():
+                self._shared.raise_alarm()
+                if not gate.has_lost(ticket):
+                    await within(_CONFIRMATION_TIMEOUT, gate.until_closed())
+            if gate.has_lost(ticket):
+                raise _EngineLostError
+
+    async def _take_up_again(self) -> web.StreamResponse | None:
+        """Count it as replayed or resumed, or refuse it. Returns the response if it is whole."""
+        stream = self._stream
+        if isinstance(stream, ChoiceStream) and (ending := stream.ending()):
+            return await self._finish(ending)
+        self._gate.check(self._ticket)
+        if stream and stream.has_shown:
+            no_chat = self._shared.why_no_chat_resumes() if self._asking.is_chat else None
+            if why := stream.why_not_resumable or no_chat:
+                raise cannot_continue(why)
+        elif not self._asking.may_replay:
+            raise self._gate.unavailable(
+                "The engine was restarted, and this request may have had effects."
+            )
+        self._shared.traffic.count(Fate.RESUMED if stream and stream.has_shown else Fate.REPLAYED)
+        return None
+
+    async def _refuse(self, refusal: RefusalError) -> web.StreamResponse:
+        self._shared.traffic.count(Fate.REFUSED if self._ticket.spell is None else Fate.FAILED)
+        if self._response is None:
+            return refusal_response(refusal)
+        error = b"data: " + refusal.body + b"\n\n"
+        return await self._finish(
+            error + DONE if self._asking.has_choices else b"event: error\n" + error
+        )
+
+    async def _finish(self, data: bytes) -> web.StreamResponse:
+        assert self._response is not None
+        with suppress(*BREAKS):
+            await self._response.write_eof(data)
+        return self._response
+
+    async def _write(self, data: bytes) -> None:
+        assert self._response is not None
+        try:
+            if not self._response.prepared:
+                await self._response.prepare(self._request)
+            await self._response.write(data)
+        except BREAKS:
+            raise _ClientLeftError from None

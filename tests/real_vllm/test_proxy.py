@@ -1,0 +1,94 @@
+"""Eight clients of a real vLLM, with its worker killed in mid-answer."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.harness import http, wait_for
+
+TOKENS = 80
+PROMPT = "Tell a long story about a café in 東京."
+
+
+class Customer:
+    def __init__(self, url, number):
+        self.is_chat, self.streams = number % 2 == 0, number < 6
+        self.wants_ids = number in {0, 1, 2, 3}
+        self.stop = ["never said 🙂"] if number in {2, 3} else None
+        self.client = openai.OpenAI(
+            base_url=url, api_key="a-key-for-tests", max_retries=0, timeout=600
+        )
+        self.chunks = []
+
+    def ask(self):
+        options = {"model": "small", "max_tokens": TOKENS, "temperature": 0, "stop": self.stop}
+        # Were it to write the end of a turn, that token would have no text to compare.
+        options["logit_bias"] = {"0": -100, "1": -100, "2": -100}
+        options["extra_body"] = {"return_token_ids": self.wants_ids}
+        if self.streams:
+            options |= {"stream": True, "stream_options": {"include_usage": True}}
+        if self.is_chat:
+            messages = [{"role": "user", "content": PROMPT}]
+            answer = self.client.chat.completions.create(messages=messages, **options)
+        else:
+            answer = self.client.completions.create(prompt=PROMPT, **options)
+        for chunk in answer if self.streams else [answer]:
+            self.chunks.append(chunk.model_dump())
+
+    @property
+    def choices(self):
+        return [choice for chunk in self.chunks for choice in chunk["choices"]]
+
+    def assert_has_one_whole_answer(self, spell):
+        assert self.chunks[-1]["usage"]["completion_tokens"] == TOKENS
+        assert len({chunk["id"] for chunk in self.chunks}) == 1
+        assert [c["finish_reason"] for c in self.choices if c["finish_reason"]] == ["length"]
+        if not self.streams:
+            return
+        deltas = [choice.get("delta") or {"content": choice["text"]} for choice in self.choices]
+        assert sum(bool(delta.get("role")) for delta in deltas) == self.is_chat
+        ids = [token for choice in self.choices for token in choice.get("token_ids") or ()]
+        assert len(ids) == TOKENS * self.wants_ids
+        if self.wants_ids:
+            assert "".join(delta["content"] or "" for delta in deltas) == spell(ids)
+
+
+def through_a_killed_worker(server):
+    server.serving()
+    customers = [Customer(f"http://127.0.0.1:{server.port}/v1", number) for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        asked = [pool.submit(customer.ask) for customer in customers]
+        wait_for(lambda: all(len(c.chunks) > 12 for c in customers if c.streams), 200)
+        next(p for p in server.descendants() if p.name().startswith("VLLM::Worker")).kill()
+    return customers, [future.exception() for future in asked]
+
+
+FLAGS = ("-O0", "--max-model-len=1024", "--served-model-name=small", "--api-key=a-key-for-tests")
+
+
+def test_with_the_proxy_no_client_notices(real_server):
+    def spell(ids):
+        return http.post(f"http://127.0.0.1:{server.port}/detokenize", json={"tokens": ids}).json()[
+            "prompt"
+        ]
+
+    with real_server(*FLAGS, "--supervisor-proxy") as server:
+        customers, errors = through_a_killed_worker(server)
+        assert errors == [None] * 8
+        for customer in customers:
+            customer.assert_has_one_whole_answer(spell)
+        prompts = {(c.is_chat, c.chunks[-1]["usage"]["prompt_tokens"]) for c in customers}
+        assert len(prompts) == 2
+        fates = server.status()["requests"]
+        assert (fates["resumed"], fates["replayed"], fates["failed"]) == (6, 2, 0)
+
+
+@pytest.mark.skipif(
+    "WITHOUT_PROXY" not in os.environ, reason="it tests vLLM, not us, and takes a minute"
+)
+def test_without_it_every_client_does(real_server):
+    with real_server(*FLAGS) as server:
+        _, errors = through_a_killed_worker(server)
+        assert all(isinstance(error, openai.APIError) for error in errors)
