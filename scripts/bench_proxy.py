@@ -184,7 +184,7 @@ async def cpu(folder: Path) -> None:
             (api,) = (child for keeper in ours.children() for child in keeper.children())
             await load.streams(8, 8)
             print("| Streams | Chunks | Our CPU per chunk | The API server's | Ratio |")
-            for count, tokens in ((1, 500), (8, 200), (32, 100)):
+            for count, tokens in ((1, 300), (8, 100), (32, 50)):
                 before = [_cpu_seconds(process) for process in (ours, api)]
                 chunks = await load.streams(count, tokens, ignore_eos=True)
                 us, it = (

@@ -21,7 +21,8 @@ USUAL = {"stream": True, "max_tokens": 30, "stream_options": {"include_usage": T
 def begin(body):
     path = asking.CHAT if "messages" in body else asking.COMPLETIONS
     data = json.dumps(body).encode()
-    asked, sent = asking.read("POST", path, data)
+    asked = asking.read("POST", path, data)
+    sent = asking.to_send(asked, data)
     return ChoiceStream(asked, data), sent
 
 
@@ -149,7 +150,8 @@ def test_reasoning_must_not_turn_into_the_answer_at_a_seam(then, is_right):
 )
 def test_what_cannot_be_resumed_goes_to_the_engine_untouched(field):
     data = json.dumps(CHAT | USUAL | field).encode()
-    asked, sent = asking.read("POST", asking.CHAT, data)
+    asked = asking.read("POST", asking.CHAT, data)
+    sent = asking.to_send(asked, data)
     assert (bool(asked.why_not_resumable), sent) == (True, data)
 
 
@@ -168,7 +170,8 @@ NAMES = ["messages", "prompt", "stop", "n", "tools", "max_tokens", "stream_optio
 )
 def test_no_body_breaks_the_reading_and_none_of_its_text_is_in_the_shape(fields, path):
     data = json.dumps(fields | {"stream": True, "private": "private \ud800"}).encode()
-    asked, sent = asking.read("POST", path, data)
+    asked = asking.read("POST", path, data)
+    sent = asking.to_send(asked, data)
     ChoiceStream(asked, data)
     assert "private" not in asked.shape
     assert json.loads(sent).items() >= json.loads(data).items()

@@ -50,7 +50,7 @@ class Exchange:
         self._gate = shared.gate
         self._request = request
         self._headers = end_to_end(request.headers, "content-length", "accept-encoding")
-        self._asking, self._to_send = asking.read(request.method, path, body)
+        self._asking = asking.read(request.method, path, body)
         self._body = body
         self._ticket = Ticket(self._asking)
         self._stream: PlainStream | None = None
@@ -114,7 +114,7 @@ class Exchange:
         if stream:
             stream.begin_leg()
         if not (isinstance(stream, ChoiceStream) and stream.has_shown):
-            return self._to_send
+            return asking.to_send(self._asking, self._body)
         model = asking.parse(self._body).get("model")
         for count, ids in list(stream.seams()):
             text = await self._shared.upstream.spell(ids, model, self._headers)

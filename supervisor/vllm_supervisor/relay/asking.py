@@ -65,10 +65,9 @@ def may_wait(method: str, path: str) -> bool:
     return (method, path) in _LOOK_UPS or (method == "POST" and path in _INFERENCE)
 
 
-def read(method: str, path: str, body: bytes) -> tuple[Asking, bytes]:
-    """Also the body to send, which asks for token ids if the answer could be resumed."""
+def read(method: str, path: str, body: bytes) -> Asking:
     if (method, path) in _LOOK_UPS:
-        return Asking(), body
+        return Asking()
     fields = parse(body)
     essence = {name: value for name, value in fields.items() if name not in _INCIDENTAL}
     digest = hashlib.sha256(path.encode() + (encode(essence, sort=True) if fields else body))
@@ -76,14 +75,20 @@ def read(method: str, path: str, body: bytes) -> tuple[Asking, bytes]:
     why = _why_not_resumable(fields, path) if has_choices else Asking.why_not_resumable
     may_replay = path != _RESPONSES or not _has_effects(fields)
     shape = _shape(path, body, fields)
-    asking = Asking(digest.hexdigest(), shape, may_replay, path == CHAT, has_choices, why)
-    return asking, body if why else encode(fields | {"return_token_ids": True})
+    return Asking(digest.hexdigest(), shape, may_replay, path == CHAT, has_choices, why)
+
+
+def to_send(asking: Asking, body: bytes) -> bytes:
+    """The client's own bytes, with a request for token ids if the answer could be resumed."""
+    if asking.why_not_resumable:
+        return body
+    return body[: body.rindex(b"}")] + b',"return_token_ids":true}'
 
 
 def parse(data: bytes) -> dict[str, Any]:
     """Empty if it is no JSON object. Saying what is wrong with it is vLLM's job."""
     try:
-        value = json.loads(data)
+        value = json.loads(data.decode().removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
