@@ -69,6 +69,13 @@ retry-faster-after: 24h
 output-check-interval: 5m
 on-bad-output: report
 
+# Take vLLM's address, and hold, replay or resume requests through a restart.
+proxy: off
+# How many new requests may wait, for how long, and in how much memory.
+max-held: 1024
+hold-timeout: 10m
+proxy-buffer: 512M
+
 # Gets a notice when an incident opens, and one when it ends. It is a secret: prefer the variable.
 #webhook: https://chat.example/hooks/TOKEN
 # Gets the diagnosis on giving up, if the file exists.
