@@ -150,6 +150,6 @@ async def test_a_stream_outlasts_a_stop_and_a_restart(site, how, flags):
 
 async def test_tokens_that_reach_clients_count_as_progress(site):
     supervisor = site.start("--supervisor-hang-timeout=1.5")
-    await assert_answered(site, SLOW | {"max_tokens": 500, "starves_others": True})
+    await assert_answered(site, SLOW | {"max_tokens": 600, "starves_others": True})
     assert supervisor.metric("probes_total", outcome="unanswered") >= 2
     assert supervisor.status()["restarts"] == 0

@@ -23,6 +23,7 @@ from vllm_supervisor.waiting import first_of, in_thread, within
 _EAGER_POLL = 0.1
 _POLLS_PER_ALARM = 30
 _MOST_PROBES = 3
+_MOST_SKIPPED_PROBES = 7
 
 
 class Watch:
@@ -102,7 +103,20 @@ class Watch:
         elif outcome not in SIGNS_OF_LIFE and self._pulse.serving:
             interval = min(interval, self._look_every)
         await asyncio.sleep(min(interval, _EAGER_POLL))  # However many alarms a client sets off.
-        await within(interval - _EAGER_POLL, self._probe_now.wait())
+        # While clients get tokens, a probe would tell nothing new, and take a slot from them.
+        for _ in range(1 + _MOST_SKIPPED_PROBES):
+            delivered = self._services.traffic.deliveries
+            is_urgent = await within(interval - _EAGER_POLL, self._probe_now.wait())
+            if (
+                is_urgent
+                or outcome is not Outcome.PASSED
+                or not self._has_delivered_since(delivered)
+            ):
+                return
+
+    def _has_delivered_since(self, count: int) -> bool:
+        """One data-parallel engine's tokens say nothing of another."""
+        return self._services.traffic.deliveries != count and self._prober.engine is None
 
     async def _answer_alarms(self) -> Symptom:
         """After a fatal line, /health takes a moment to turn 503. Stop once a probe passes."""
@@ -122,8 +136,7 @@ class Watch:
         traffic, delivered = self._services.traffic, 0
         while True:
             elapsed = await ticker.tick()
-            # One data-parallel engine's tokens say nothing of another.
-            if self._silence and traffic.deliveries != delivered and self._prober.engine is None:
+            if self._silence and self._has_delivered_since(delivered):
                 self._silence.see_delivery()
             delivered = traffic.deliveries
             # A start has its own clock.
@@ -137,9 +150,12 @@ class Watch:
         overdue: Silence | None = None
         bookmark = 0
         while True:
+            delivered = self._services.traffic.deliveries
             await asyncio.sleep(self._look_every)
             silence, overdue = (overdue if overdue is self._silence else None), self._silence
-            if silence is None:
+            if silence is None or (
+                self._has_delivered_since(delivered) and not self._pulse.log.alarmed
+            ):
                 continue
             position = self._pulse.reader.position
             if sample := await self._prober.sample():

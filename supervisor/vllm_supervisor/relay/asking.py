@@ -45,6 +45,7 @@ _INCIDENTAL = ("stream", "stream_options", "user", "request_id", "priority")
 _COUNTS = ("max_tokens", "max_completion_tokens", "n", "temperature", "top_logprobs")
 _FEATURES = ["stream", "tools", "response_format", "logprobs", "stop", "seed", "logit_bias"]
 _FEATURES += (name for names in _STATEFUL.values() for name in names)
+_ENCODE = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def read(method: str, path: str, body: bytes) -> Asking:
     if (method, path) in _LOOK_UPS:
         return Asking()
     fields = parse(body)
-    essence = {name: value for name, value in fields.items() if name not in _INCIDENTAL}
-    digest = hashlib.sha256(path.encode() + (encode(essence, sort=True) if fields else body))
+    essence = {name: fields[name] for name in sorted(fields) if name not in _INCIDENTAL}
+    digest = hashlib.sha256(path.encode() + (encode(essence) if fields else body))
     has_choices = path in {CHAT, COMPLETIONS} and fields.get("stream") is True
     why = _why_not_resumable(fields, path) if has_choices else Asking.why_not_resumable
     may_replay = path != _RESPONSES or not _has_effects(fields)
@@ -94,9 +95,10 @@ def parse(data: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def encode(value: object, sort: bool = False) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort)
-    return text.encode(errors="backslashreplace")  # That makes a lone surrogate a JSON escape.
+def encode(value: object) -> bytes:
+    return _ENCODE(value).encode(
+        errors="backslashreplace"
+    )  # That makes a lone surrogate an escape.
 
 
 def stops_of(fields: dict[str, Any]) -> tuple[str, ...]:
