@@ -29,7 +29,7 @@ demo: .venv-demo/.installed
 	@.venv-demo/bin/python scripts/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest -n 5 $(ARGS)
 
 test-real: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)
@@ -76,6 +76,6 @@ $(CPU_INSTALLED): scripts/install_cpu_vllm.py
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
-$(DEPLOY_INSTALLED): scripts/install_deploy_tools.sh
+$(DEPLOY_INSTALLED): scripts/install_deploy_tools.sh pyproject.toml
 	scripts/install_deploy_tools.sh $(@D)
 	touch $@

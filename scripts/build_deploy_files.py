@@ -161,7 +161,7 @@ def dashboard() -> str:
         "iconColor": "red",
         "target": {
             "refId": "A",
-            "expr": query("changes(@ready[1m]) > 0 and @ready == 0"),
+            "expr": query("increase(@restarts_total[1m]) > 0 or changes(@ready[1m]) > 0"),
         },
     }
     servers = {

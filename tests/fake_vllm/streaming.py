@@ -76,7 +76,8 @@ async def generate(request):
         note(f"began {body['tag']}")
     if "POISON" in str(body.get("messages") or body["prompt"]):
         await asyncio.sleep(0.05)
-        die("error")
+        os.kill(os.getpid(), signal.SIGSTOP if body.get("hangs") else signal.SIGUSR1)
+        await asyncio.sleep(0.01)
     try:
         if body.get("starves_others") or only_slot.locked():
             async with only_slot:

@@ -19,6 +19,7 @@ FAULTS = int(os.environ.get("FAULTS", 4))
 BLOWS = (signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGSTOP)
 LENIENT = (
     "--supervisor-hang-timeout=2",
+    "--supervisor-max-hang-timeout=2",
     "--supervisor-max-restarts=999",
     "--supervisor-max-backoff=0.05",
 )
@@ -86,6 +87,17 @@ async def test_a_request_that_kills_the_engine_costs_three_restarts_and_no_rung(
     again = asyncio.create_task(site.ask(poison))
     await site.until(lambda: supervisor.status()["restarts"] > 3)
     again.cancel()
+
+
+async def test_a_request_that_hangs_the_engine_is_found_behind_a_long_innocent_one(site):
+    supervisor = site.start(*LENIENT)
+    long = asyncio.create_task(site.ask(SLOW | {"stream": False, "pace": 1}))
+    await site.until(site.notes)
+    reply, _ = await site.ask({"prompt": "POISON", "max_tokens": 5, "hangs": True})
+    assert (reply.status, supervisor.serving(restarts=3)["degraded"]) == (422, [])
+    await assert_answered(site, body_of(0))
+    assert not long.done()
+    long.cancel()
 
 
 async def test_held_requests_go_in_order_and_the_rest_are_told_when_to_retry(site):

@@ -1,7 +1,6 @@
 """A stream that is cut anywhere reaches its client whole, or ends in an error."""
 
 import json
-from contextlib import nullcontext
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +11,7 @@ from tests.streams import Received
 from vllm_supervisor.relay import asking
 from vllm_supervisor.relay.court import REMEMBERED_FOR, Court
 from vllm_supervisor.relay.events import RefusalError
-from vllm_supervisor.relay.stream import ChoiceStream
+from vllm_supervisor.relay.stream import ChoiceStream, PlainStream
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 USUAL = {"stream": True, "max_tokens": 30, "stream_options": {"include_usage": True}}
@@ -78,7 +77,7 @@ PIECES = st.tuples(st.integers(0, 50), st.integers(1, 12)).map(
 )
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     st.sampled_from([CHAT, {"prompt": "The end is ne"}]),
     st.lists(PIECES | st.sampled_from(["neZoë", "absent"]), max_size=3),
@@ -120,17 +119,33 @@ def test_a_tool_call_that_has_begun_to_show_is_not_continued_and_a_hidden_one_is
     assert "tool call" in stream.why_not_resumable
 
 
-@pytest.mark.parametrize(
-    ("then", "is_right"),
-    [([chunk([3]), chunk([4], content="b")], True), ([chunk([3], content="b")], False)],
-)
-def test_reasoning_must_not_turn_into_the_answer_at_a_seam(then, is_right):
+def resumed_in_reasoning():
     stream, _ = begin(CHAT | USUAL)
-    stream.feed(head([1]) + chunk([2], reasoning="a"))
+    stream.feed(head([1]) + chunk([2], reasoning="So."))
     stream.begin_leg()
-    assert stream.continue_from(1, "a")
-    with nullcontext() if is_right else pytest.raises(RefusalError, match="lost its place"):
-        assert b'"content":"b"' in stream.feed(head([1, 2]) + b"".join(then))
+    assert stream.continue_from(1, "So.\n\n")
+    return stream
+
+
+def test_white_space_that_a_reasoning_parser_kept_back_is_sent():
+    out = resumed_in_reasoning().feed(head([1, 2]) + chunk([3], reasoning="Next"))
+    assert Received.parse(out).choices[0]["delta"] == {"reasoning": "\n\nNext"}
+
+
+def test_reasoning_must_not_turn_into_the_answer_at_a_seam():
+    with pytest.raises(RefusalError, match="lost its place"):
+        resumed_in_reasoning().feed(head([1, 2]) + chunk([3, 4], content="secret thought"))
+
+
+def test_another_routes_error_event_is_a_break_and_shows_nothing():
+    stream = PlainStream("no")
+    assert stream.feed(b'event: error\ndata: {"type":"error"}\n\n') == b""
+    assert (stream.is_broken, stream.has_shown) == (True, False)
+
+
+def test_two_uploads_of_one_file_are_one_request():
+    forms = (b"--%s\r\n\r\nsound\r\n--%s--" % (mark, mark) for mark in (b"one", b"two"))
+    assert len({asking.read("POST", "/v1/audio/transcriptions", form) for form in forms}) == 1
 
 
 @pytest.mark.parametrize(

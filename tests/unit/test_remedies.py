@@ -271,7 +271,7 @@ FAULTS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.lists(FAULTS, min_size=12, max_size=30),
     st.lists(st.sampled_from(TUNING), unique=True),

@@ -13,7 +13,7 @@ from vllm_supervisor.proxy.front import Front
 from vllm_supervisor.proxy.gate import Gate
 from vllm_supervisor.proxy.upstream import Upstream
 from vllm_supervisor.report.board import Board, EngineView
-from vllm_supervisor.vocabulary import Culprit, Reason, Transition
+from vllm_supervisor.vocabulary import Culprit, Outcome, Reason, Transition
 from vllm_supervisor.waiting import within
 
 _LEAVING = {Stage.DRAINING, Stage.LEAVING, Stage.STOPPED}
@@ -26,9 +26,12 @@ class Proxy:
         assert job.target.uds is not None
         self.culprit: Culprit | None = None
         """Of the latest fault."""
-        self.gate = gate = Gate(board.traffic, job.settings.max_held, lambda: board.last_kind)
+        self.gate = gate = Gate(
+            board.traffic, job.settings.max_held, lambda: board.last_kind, self._signs_of_work
+        )
         self._job = job
         self._board = board
+        self._raise_alarm = raise_alarm
         self._access = access_of(job.command, job.environ)
         board.traffic.held = lambda: gate.held
         upstream, timeout = Upstream(job.target.uds), job.settings.hold_timeout
@@ -63,9 +66,9 @@ class Proxy:
         elif life.stage in _LEAVING:
             self.gate.shut("The server is stopping.")
         elif transition.symptom:
-            self.culprit = self.gate.close(None if transition.drill else transition.attempt)
+            self.culprit = self.gate.close(None if transition.drill else transition)
         else:
-            self.gate.close(None)
+            self.gate.close()
 
     async def until_idle(self) -> None:
         await _until(lambda: self.gate.is_idle and not self._board.traffic.passing)
@@ -75,6 +78,10 @@ class Proxy:
         await within(_LAST_ANSWERS_TAKE, _until(lambda: not self._front.requests))
         await asyncio.sleep(_LOOK_EVERY)
         self._front.close()
+
+    def _signs_of_work(self) -> int:
+        self._raise_alarm()
+        return self._board.traffic.deliveries + self._board.probes[Outcome.PASSED]
 
     def _why_no_chat_resumes(self) -> str | None:
         if parse_version(self._engine.version) < CHAT_FROM_IDS_SINCE:

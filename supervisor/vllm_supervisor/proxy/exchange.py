@@ -87,7 +87,9 @@ class Exchange:
         while not await within(
             min(KEEP_ALIVE_EVERY, deadline - clock()), self._ticket.called.wait()
         ):
-            if clock() >= deadline:
+            if self._gate.is_open:  # It is back, and this request's turn is coming.
+                deadline = clock() + self._shared.hold_timeout
+            elif clock() >= deadline:
                 raise self._gate.unavailable("The engine did not come back in time.")
             if self._response:
                 await self._write(KEEP_ALIVE)
@@ -128,12 +130,11 @@ class Exchange:
             reply.content_length is not None and reply.content_length <= _LARGEST_CHECKED_REPLY
         )
         body = await reply.read() if is_small else b""
-        # vLLM 0.11 answers 400 for a dead engine.
-        if reply.status >= 400:
+        if reply.status >= 500:
             await self._unless_engine_lost()
         elif b'"finish_reason":"abort"' in body:
             await self._unless_engine_lost(patience=_DYING_TAKES)
-        elif self._asking.fingerprint:
+        elif reply.ok and self._asking.fingerprint:
             self._shared.traffic.deliveries += 1
         if self._response:
             raise cannot_continue(f"the new engine answered it with status {reply.status}")

@@ -115,6 +115,9 @@ class Front:
             request.writer.output_size = 0  # Or aiohttp takes the response for begun.
         if is_allowed and may_wait(request.method, path):
             return await self._keep_and_relay(request, path)
+        # An engine that is being drained would take a change, and then be gone with it.
+        if not gate.is_open and request.method not in {"GET", "HEAD", "OPTIONS"}:
+            raise gate.unavailable()
         return await self._pass(request)
 
     async def _keep_and_relay(self, request: web.BaseRequest, path: str) -> web.StreamResponse:

@@ -10,11 +10,13 @@ from vllm_supervisor.relay.asking import Asking
 from vllm_supervisor.relay.court import Court
 from vllm_supervisor.relay.events import RefusalError
 from vllm_supervisor.report.traffic import Traffic
-from vllm_supervisor.vocabulary import Culprit, Fate, Kind
+from vllm_supervisor.vocabulary import Culprit, Fate, Kind, Transition
 from vllm_supervisor.waiting import within
 
 _RELEASE_EVERY = 0.005
-_LONGEST_ISOLATION = 30.0
+_LONGEST_TRIALS = 90.0
+"""In all, per release. Everyone else waits meanwhile."""
+_LOOK_EVERY = 0.25
 _arrivals = itertools.count()
 
 
@@ -24,6 +26,7 @@ class Ticket:
     number: int = field(default_factory=lambda: next(_arrivals))
     spell: int | None = None
     """Of serving, in which it was last let through."""
+    admitted_at: float = 0.0
     is_streaming: bool = False
     """It has begun to get tokens from this engine."""
     called: asyncio.Event = field(default_factory=asyncio.Event)
@@ -31,7 +34,15 @@ class Ticket:
 
 
 class Gate:
-    def __init__(self, traffic: Traffic, most_held: int, last_kind: Callable[[], Kind]) -> None:
+    def __init__(
+        self,
+        traffic: Traffic,
+        most_held: int,
+        last_kind: Callable[[], Kind],
+        signs_of_work: Callable[[], int],
+    ) -> None:
+        """`signs_of_work` asks for one, and gives the count so far."""
+        self._signs_of_work = signs_of_work
         self.is_open = False
         self._traffic = traffic
         self._most_held = most_held
@@ -66,7 +77,7 @@ class Gate:
             self._spell += 1
             self._release_soon()
 
-    def close(self, failed_attempt: int | None) -> Culprit | None:
+    def close(self, fault: Transition | None = None) -> Culprit | None:
         """Hold requests from now on. After a fault, those in flight are under suspicion."""
         was_open, alone = self.is_open, self._alone
         self.is_open, self._alone = False, None
@@ -74,17 +85,19 @@ class Gate:
         if self._releasing:
             self._releasing.cancel()
             self._releasing = None
-        if not was_open or failed_attempt is None:
+        if not (was_open and fault and fault.symptom):
             return None
-        suspects, now = self._at_the_engine(), self._clock()
-        self._court.strike((t.asking.fingerprint or "" for t in suspects), failed_attempt, now)
-        if alone and [ticket for ticket in suspects if not ticket.cleared.is_set()] == [alone]:
+        now, failed_at = self._clock(), fault.at - fault.symptom.unnoticed_for
+        suspects = [t for t in self._flying if t.spell == self._spell and t.asking.fingerprint]
+        ages = {t.asking.fingerprint or "": failed_at - t.admitted_at for t in suspects}
+        self._court.strike(ages, fault.attempt, now)
+        if alone and not alone.cleared.is_set():
             return self._court.convict(alone.asking.fingerprint or "", alone.asking.shape, now)
         return None
 
     def shut(self, why: str) -> None:
         """No engine is on its way, so nobody waits."""
-        self.close(None)
+        self.close()
         self._why_shut = why
         for ticket in self._waiting:
             ticket.called.set()
@@ -110,7 +123,7 @@ class Gate:
         """Whether it may go at once. If not, it waits to be called."""
         self.check(ticket)
         ticket.called.clear()
-        if self.is_open and not (self._releasing or self._is_suspect(ticket)):
+        if self.is_open and not (self._releasing or self._trial_length(ticket)):
             self._admit(ticket)
             return True
         if ticket.spell is None:
@@ -143,25 +156,24 @@ class Gate:
         await self._closed.wait()
 
     def _admit(self, ticket: Ticket) -> None:
-        ticket.spell, ticket.is_streaming = self._spell, False
+        ticket.spell, ticket.admitted_at, ticket.is_streaming = self._spell, self._clock(), False
         ticket.cleared.clear()
         ticket.called.set()
         self._flying.add(ticket)
 
-    def _at_the_engine(self) -> list[Ticket]:
-        return [t for t in self._flying if t.spell == self._spell and t.asking.fingerprint]
-
-    def _is_suspect(self, ticket: Ticket) -> bool:
-        return self._court.must_run_alone(ticket.asking.fingerprint, self._clock())
+    def _trial_length(self, ticket: Ticket) -> float | None:
+        return self._court.trial_length(ticket.asking.fingerprint, self._clock())
 
     def _release_soon(self) -> None:
         if self.is_open and self._waiting and not self._releasing:
             self._releasing = asyncio.create_task(self._release())
 
     async def _release(self) -> None:
+        deadline = self._clock() + _LONGEST_TRIALS
         while self._waiting:
-            if suspect := next(filter(self._is_suspect, self._waiting), None):
-                await self._isolate(suspect)
+            suspects = filter(self._trial_length, self._waiting if self._clock() < deadline else ())
+            if suspect := next(suspects, None):
+                await self._try(suspect, deadline - self._clock())
                 continue
             # One of the backlog per turn, on top of what has come since, so that it always shrinks.
             count, self._newcomers = 1 + self._newcomers, 0
@@ -171,14 +183,16 @@ class Gate:
             await asyncio.sleep(_RELEASE_EVERY)
         self._releasing = None
 
-    async def _isolate(self, suspect: Ticket) -> None:
-        deadline = self._clock() + _LONGEST_ISOLATION
-        # Only a crash with no other suspect there proves anything. But nobody can wait for long.
-        for other in self._at_the_engine():
-            await within(deadline - self._clock(), other.cleared.wait())
-        if suspect in self._waiting:
-            self._waiting.remove(suspect)
-            self._alone, self._newcomers = suspect, 0
-            self._admit(suspect)
-            await within(_LONGEST_ISOLATION, suspect.cleared.wait())
-            self._alone = None
+    async def _try(self, suspect: Ticket, time_left: float) -> None:
+        self._waiting.remove(suspect)
+        self._alone = suspect
+        self._admit(suspect)
+        if not await within(
+            min(self._trial_length(suspect) or 0, time_left), suspect.cleared.wait()
+        ):
+            # It may have hung the engine, which takes a hang-timeout to prove.
+            before = self._signs_of_work()
+            while not await within(_LOOK_EVERY, suspect.cleared.wait()):
+                if self._signs_of_work() != before:
+                    self.acquit(suspect)
+        self._alone, self._newcomers = None, 0

@@ -59,6 +59,8 @@ class Upstream:
         try:
             async with self.session.get(self.url("/health"), timeout=_HEALTH_TIMEOUT) as reply:
                 return reply.status == 503
+        except asyncio.TimeoutError:  # Only busy.
+            return False
         except BREAKS:
             return True
 

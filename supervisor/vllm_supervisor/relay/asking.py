@@ -5,6 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+LARGEST_PARSED_BODY = 2 * 2**20
+"""Parsed JSON can take thirty times its size."""
+
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 _RESPONSES = "/v1/responses"
@@ -58,7 +61,7 @@ class Asking:
     is_chat: bool = False
     has_choices: bool = False
     """Its answer is a stream of chat or completion chunks."""
-    why_not_resumable: str | None = "this route's streams cannot be continued"
+    why_not_resumable: str | None = "it is no chat or completion of under 2 MiB"
 
 
 def may_wait(method: str, path: str) -> bool:
@@ -69,12 +72,12 @@ def may_wait(method: str, path: str) -> bool:
 def read(method: str, path: str, body: bytes) -> Asking:
     if (method, path) in _LOOK_UPS:
         return Asking()
-    fields = parse(body)
-    essence = {name: fields[name] for name in sorted(fields) if name not in _INCIDENTAL}
-    digest = hashlib.sha256(path.encode() + (encode(essence) if fields else body))
+    is_read = path in {CHAT, COMPLETIONS, _RESPONSES} and len(body) <= LARGEST_PARSED_BODY
+    fields = parse(body) if is_read else {}
+    digest = hashlib.sha256(path.encode() + _essence(body, fields))
     has_choices = path in {CHAT, COMPLETIONS} and fields.get("stream") is True
     why = _why_not_resumable(fields, path) if has_choices else Asking.why_not_resumable
-    may_replay = path != _RESPONSES or not _has_effects(fields)
+    may_replay = path != _RESPONSES or (is_read and not _has_effects(fields))
     shape = _shape(path, body, fields)
     return Asking(digest.hexdigest(), shape, may_replay, path == CHAT, has_choices, why)
 
@@ -106,6 +109,13 @@ def stops_of(fields: dict[str, Any]) -> tuple[str, ...]:
     return tuple(
         s for s in (stop if isinstance(stop, list) else [stop]) if s and isinstance(s, str)
     )
+
+
+def _essence(body: bytes, fields: dict[str, Any]) -> bytes:
+    if fields:
+        return encode({name: fields[name] for name in sorted(fields) if name not in _INCIDENTAL})
+    boundary = body[:100].partition(b"\r\n")[0]  # Of a multipart form; it is random.
+    return body.replace(boundary, b"") if boundary.startswith(b"--") else body
 
 
 def _why_not_resumable(fields: dict[str, Any], path: str) -> str | None:

@@ -26,15 +26,15 @@ class Stops:
 class Seam:
     """Holds the first text of a continuation until no stop string can span the seam."""
 
-    def __init__(self, stops: Stops, before: str, may_stop: bool = True) -> None:
-        """`before` is the end of the answer so far, with the text that was kept back."""
+    def __init__(self, stops: Stops, before: str, unsent: int, may_stop: bool) -> None:
+        """`before` is the end of the answer so far, whose last `unsent` characters are owed."""
         self.stopped_at: str | None = None
         self.is_open = True
         self._stops = stops
         self._strings = stops.strings if may_stop else ()
-        self._text = before[max(0, len(before) - stops.reach) :]
+        self._text = before[max(0, len(before) - max(stops.reach, unsent)) :]
         self._seam = len(self._text)
-        self._sent = max(0, self._seam - stops.kept_back)
+        self._sent = max(0, self._seam - unsent)
 
     def pass_on(self, text: str, is_last: bool, engine_stop: object) -> str:
         self._text += text

@@ -14,6 +14,7 @@ from vllm_supervisor.relay.events import DONE, RefusalError, Splitter, event
 from vllm_supervisor.relay.seam import Seam, Stops
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+_ERRORS = (b'data: {"error"', b"event: error", b"event: response.failed")
 _IDENTITY = ("id", "object", "created", "model")
 _DEFAULT_LENGTH = 16
 """Of a completion."""
@@ -43,7 +44,7 @@ class PlainStream:
         out = b""
         while self._events and not self.is_done:
             raw = self._events[0]
-            self.is_broken = raw.startswith(b'data: {"error"') or b'"finish_reason":"abort"' in raw
+            self.is_broken = raw.startswith(_ERRORS) or b'"finish_reason":"abort"' in raw
             if self.is_broken:
                 break
             out += self._take(self._events.popleft())
@@ -127,6 +128,8 @@ class ChoiceStream(PlainStream):
     def continue_from(self, count: int, text: str) -> bytes | None:
         """The next leg's request, if `text`, which those ids spell, ends as the client's does."""
         sent = text[: max(0, len(text) - self._stops.kept_back)]
+        if self._last_field.startswith("reasoning") and not sent.endswith(self._last_text):
+            sent = sent.rstrip()  # Reasoning parsers keep trailing white space back.
         is_half_a_character = text.endswith("\ufffd") and not self._last_text.endswith("\ufffd")
         if is_half_a_character or not sent.endswith(self._last_text):
             return None
@@ -134,12 +137,11 @@ class ChoiceStream(PlainStream):
         self._inherited = self._shown_to = count
         self._is_honoured = self._is_past_seam = False
         fields = self._continuation(parse(self._body))
-        self._seam = Seam(self._stops, self._answer_in(text), may_stop=not fields.get("min_tokens"))
+        unsent = len(text) - len(sent)
+        # A stop string does not count if it begins in the prompt.
+        answer = text[max(0, len(text) - self._characters - unsent) :]
+        self._seam = Seam(self._stops, answer, unsent, may_stop=not fields.get("min_tokens"))
         return encode(fields)
-
-    def _answer_in(self, text: str) -> str:
-        """A stop string does not count if it begins in the prompt."""
-        return text[len(text) - min(len(text), self._characters + self._stops.kept_back) :]
 
     def _continuation(self, fields: dict[str, Any]) -> dict[str, Any]:
         ids = [*self._prompt, *self._ids]
@@ -194,7 +196,7 @@ class ChoiceStream(PlainStream):
 
         holder, field = (delta, _text_field(delta)) if self._is_chat else (choice, "text")
         if not self._is_past_seam:
-            self._cross_seam(choice, holder, field, len(ids or ()))
+            self._cross_seam(choice, holder, field)
         before = len(self._ids)
         self._ids.extend(ids or ())
         text = holder.get(field) or ""
@@ -208,14 +210,11 @@ class ChoiceStream(PlainStream):
             delta or not (self._is_chat and self._hides_ids) or shows_tokens or self._is_finished
         )
 
-    def _cross_seam(
-        self, choice: dict[str, Any], holder: dict[str, Any], field: str, count: int
-    ) -> None:
+    def _cross_seam(self, choice: dict[str, Any], holder: dict[str, Any], field: str) -> None:
         assert self._seam is not None
         text, is_last = holder.get(field) or "", bool(choice.get("finish_reason"))
-        # Reasoning ends only by a token that says so, and never begins again.
-        may_switch = field == "content" and len(self._ids) + count - self._inherited >= 2
-        if text and self._last_field not in {"", field} and not may_switch:
+        # The reasoning may have ended here, but more likely its rest would pass for the answer.
+        if text and self._last_field not in {"", field}:
             raise cannot_continue("the reasoning parser lost its place")
         if text or is_last:
             holder[field] = self._seam.pass_on(text, is_last, choice.get("stop_reason"))
