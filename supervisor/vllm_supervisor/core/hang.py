@@ -53,6 +53,11 @@ class Silence:
         self._excused_at = self.length
 
     @property
+    def is_delivering(self) -> bool:
+        """While clients get tokens, no other sign is worth its cost."""
+        return self._delivered_at > 0 and self.length - self._delivered_at < self._timeout / 6
+
+    @property
     def without_progress(self) -> float:
         """Seconds for which the engine that may hold the probe has stood still.
 

@@ -4,18 +4,19 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+# Each begins with a newline, which is searched for far faster than ^.
 _SAMPLE = re.compile(
-    r"^(?:vllm|sglang):(?P<name>generation_tokens_total|prompt_tokens_total|request_success_total"
+    r"\n(?:vllm|sglang):(?P<name>generation_tokens_total|prompt_tokens_total|request_success_total"
     r"|kv_cache_usage_perc|token_usage|num_requests_running|num_requests_waiting|engine_sleep_state)"
     r"(?:\{(?P<labels>.*)\})? (?P<value>\d+(?:\.\d+)?(?:e[+-]?\d+)?)(?: \d+)?$",
     re.MULTILINE,
 )
 _FINISHED_POSTS = re.compile(
-    r'^http_requests_total\{handler="(?![^"]*tokenize)[^"]*",method="POST",status="2xx"\} (\S+)$',
+    r'\nhttp_requests_total\{handler="(?![^"]*tokenize)[^"]*",method="POST",status="2xx"\} (\S+)$',
     re.MULTILINE,
 )
 _CORRUPTED = re.compile(
-    r"^vllm:corrupted_requests_total(?:\{.*\})? (\d+(?:\.\d+)?(?:e[+-]?\d+)?)$", re.MULTILINE
+    r"\nvllm:corrupted_requests_total(?:\{.*\})? (\d+(?:\.\d+)?(?:e[+-]?\d+)?)$", re.MULTILINE
 )
 _ENGINE = re.compile(r'(?:^|,)engine="([^"]*)"')
 # A request can end these ways without the engine taking a step.
@@ -42,6 +43,7 @@ class Sample:
 
 
 def parse_metrics(page: str) -> Sample:
+    page = "\n" + page
     by_engine: defaultdict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for match in _SAMPLE.finditer(page):
         name, labels = match["name"], match["labels"] or ""

@@ -150,12 +150,9 @@ class Watch:
         overdue: Silence | None = None
         bookmark = 0
         while True:
-            delivered = self._services.traffic.deliveries
             await asyncio.sleep(self._look_every)
             silence, overdue = (overdue if overdue is self._silence else None), self._silence
-            if silence is None or (
-                self._has_delivered_since(delivered) and not self._pulse.log.alarmed
-            ):
+            if silence is None or (silence.is_delivering and not self._pulse.log.alarmed):
                 continue
             position = self._pulse.reader.position
             if sample := await self._prober.sample():
