@@ -12,7 +12,7 @@ CPU_INSTALLED := $(CPU_VENV)/.installed
 DEPLOY_INSTALLED := .deploy-tools/.installed
 WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
-	--supervisor-proxy
+	--supervisor-proxy --supervisor-spare
 
 .PHONY: run test test-real test-deploy test-kills demo deploy-files lint capture-logs bench-diagnose bench-idle bench-proxy
 

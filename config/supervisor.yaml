@@ -76,6 +76,9 @@ max-held: 1024
 hold-timeout: 10m
 proxy-buffer: 512M
 
+# Keep a process ready that has done vLLM's imports, so that a restart skips them.
+spare: off
+
 # Gets a notice when an incident opens, and one when it ends. It is a secret: prefer the variable.
 #webhook: https://chat.example/hooks/TOKEN
 # Gets the diagnosis on giving up, if the file exists.

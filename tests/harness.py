@@ -87,6 +87,13 @@ class Supervisor:
     def serving(self, restarts=0):
         return self.until(state="serving", restarts=restarts)
 
+    def spare(self, state="ready"):
+        def reached():
+            spare = self.status().get("spare", {})
+            return spare if spare.get("state") == state else None
+
+        return wait_for(reached, self.patience, every=self.patience / 1000)
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)

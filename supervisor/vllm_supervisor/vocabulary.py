@@ -119,6 +119,26 @@ class Fate(Name):
     REFUSED = "refused"
 
 
+class SpareState(Name):
+    OFF = "off"
+    NONE = "none"
+    PREPARING = "preparing"
+    READY = "ready"
+
+
+class Fallback(Name):
+    """Why a launch was cold, though a spare was asked for."""
+
+    NOT_READY = "not_ready"
+    DEAD = "dead"
+    ENVIRONMENT_CHANGED = "environment_changed"
+    UPGRADED = "upgraded"
+    DEVICE_INITIALISED = "device_initialised"
+    MEMORY_SHORT = "memory_short"
+    LAUNCH_FAILED = "launch_failed"
+    UNKNOWN_INTERPRETER = "unknown_interpreter"
+
+
 class Action(Name):
     NONE = "none"
     RESTART = "restart"

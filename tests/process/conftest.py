@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import SUPERVISOR, Supervisor, free_port, is_alive, wait_for
-from vllm_supervisor.host.folder import spare_root
+from vllm_supervisor.host.folder import annex_root
 
 ENGINE = Path(__file__).parents[1] / "fake_vllm" / "engine.py"
 QUICK = {"PROBE_INTERVAL": "0.1", "BACKOFF": "0.05", "MAX_BACKOFF": "0.2"}
@@ -76,6 +76,16 @@ class Rig:
         path.write_text(text)
         path.chmod(0o755)
 
+    def install_package(self, engine=ENGINE):
+        """Make `vllm` a Python script over a package, as the real one is."""
+        self.packages = self.folder / "site-packages"
+        self.module = self.packages / "vllm/entrypoints/cli/main.py"
+        self.module.parent.mkdir(parents=True)
+        self.module.write_text(ENGINE.with_name("importable.py").read_text())
+        script = "from vllm.entrypoints.cli.main import main\nif __name__ == '__main__': main()\n"
+        self.install("vllm", f"#!{sys.executable}\n{script}")
+        self.environ |= {"PYTHONPATH": str(self.packages), "FAKE_ENGINE": str(engine)}
+
     def launch(self, number):
         path = self.folder / f"launch-{number}.json"
         wait_for(path.exists)
@@ -110,4 +120,4 @@ def rig():
     for supervisor in rig.supervisors:
         supervisor.close()
     shutil.rmtree(rig.folder)
-    shutil.rmtree(spare_root(Path(rig.environ.get("VLLM_SUPERVISOR_STATE_DIR", ""))), True)
+    shutil.rmtree(annex_root(Path(rig.environ.get("VLLM_SUPERVISOR_STATE_DIR", ""))), True)

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from vllm_supervisor.host.evidence import fresh_tail, oom_kills
+from vllm_supervisor.host.evidence import fresh_tail
+from vllm_supervisor.host.memory import headroom, oom_kills
 
 
 @pytest.mark.parametrize(
@@ -29,3 +30,21 @@ def test_only_the_end_of_a_file_from_this_launch_is_attached(tmp_path):
     assert (tail[:6], tail[-10:], len(tail) <= 4000) == ("a long", "the reason", True)
     os.utime(path, (0, 0))
     assert fresh_tail(str(path), launch) is fresh_tail(str(tmp_path / "none"), launch) is None
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "usage", "prefix"),
+    [
+        ("0::/pod/box", "pod", "memory.max", "memory.current", ""),
+        ("4:memory:/x", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_headroom_is_under_the_tightest_limit(tmp_path, membership, folder, limit, usage, prefix):
+    (tmp_path / "cgroup").write_text(membership)
+    (place := tmp_path / folder).mkdir()
+    (place / usage).write_text("900\n")
+    (place / "memory.stat").write_text(f"{prefix}inactive_file 30\n{prefix}active_file 4\n")
+    (place / limit).write_text("max\n")
+    assert headroom(tmp_path, tmp_path / "cgroup") > 2**20
+    (place / limit).write_text("1000\n")
+    assert headroom(tmp_path, tmp_path / "cgroup") == 134

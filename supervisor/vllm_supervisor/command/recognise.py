@@ -10,11 +10,9 @@ from vllm_supervisor.command.arguments import Arguments
 from vllm_supervisor.command.version import parse_version
 
 _PYTHON = re.compile(r"python[\d.]*")
+ENVIRONMENT_RUNNERS = frozenset({"conda", "micromamba", "pixi", "poetry", "uv"})
 # These run the rest of their command line here, unchanged. `docker`, `ssh` and `sh -c` do not.
-_WRAPPERS = frozenset(
-    {"chrt", "conda", "env", "ionice", "micromamba", "nice", "numactl", "pixi", "poetry"}
-    | {"stdbuf", "taskset", "uv"}
-)
+_WRAPPERS = ENVIRONMENT_RUNNERS | {"chrt", "env", "ionice", "nice", "numactl", "stdbuf", "taskset"}
 # What follows one of these belongs to a script, or runs in another place than ours.
 _ELSEWHERE = re.compile(
     r".*\.(?:py|sh)|docker|podman|nerdctl|kubectl|apptainer|singularity|enroot|ssh|srun|sudo"

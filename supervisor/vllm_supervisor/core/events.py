@@ -16,6 +16,7 @@ class Report:
 @dataclass(frozen=True)
 class Ready(Report):
     vllm_version: str | None = None
+    from_spare: bool = False
 
 
 @dataclass(frozen=True)

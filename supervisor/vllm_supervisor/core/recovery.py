@@ -47,7 +47,8 @@ def serve(life: Lifecycle, event: Ready, now: float) -> Move:
         life = replace(life, memory=life.memory_at_fault)
     life = _at_version(life, event.vllm_version)
     memory = life.memory if life.next_launch_differs else life.memory.served()
-    if life.ready_at is None:
+    # Alerts measure a start against this, and the next one may be cold.
+    if life.ready_at is None and not event.from_spare:
         memory = replace(memory, usual_start=round(now - life.launched_at, 1))
     life = replace(life, stage=Stage.SERVING, memory=memory, drill=None)
     life = replace(life, ready_at=now, counted_until=now)

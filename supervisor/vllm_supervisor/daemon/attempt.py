@@ -13,6 +13,7 @@ from vllm_supervisor.command.access import behind_proxy
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.command.target import Protocol, Target
 from vllm_supervisor.core.events import Clear, Diagnosed, DrillMissed, OutputJudged, Ready
+from vllm_supervisor.core.spare import stall_timeout
 from vllm_supervisor.core.startup import StartupClock, Usage
 from vllm_supervisor.daemon import drain, unprobed
 from vllm_supervisor.daemon.inquest import hold_inquest
@@ -24,11 +25,12 @@ from vllm_supervisor.host.engine import Engine
 from vllm_supervisor.host.engine_config import launchable
 from vllm_supervisor.host.output import Tap
 from vllm_supervisor.host.probes import Prober
+from vllm_supervisor.host.spare import Spare
 from vllm_supervisor.report.board import EngineView
 from vllm_supervisor.report.incident import Evidence
 from vllm_supervisor.report.log import log
 from vllm_supervisor.text import redact
-from vllm_supervisor.vocabulary import Diagnosis, Drill, Reason, Symptom
+from vllm_supervisor.vocabulary import Diagnosis, Drill, Kind, Reason, Symptom
 from vllm_supervisor.waiting import first_of, in_thread, within
 
 T = TypeVar("T")
@@ -50,6 +52,7 @@ class Attempt:
         )
         self._environ = {**self._job.environ, **command.environ}
         self._engine = Engine()
+        self._spare: Spare | None = None
         self._pulse = Pulse(self._job, self._become_ready)
         self._prober: Prober | None = None
         self._resources = ExitStack()
@@ -75,24 +78,30 @@ class Attempt:
             probe_problem=prober.problem or None if prober and not prober.route else None,
         )
 
-    async def run(self) -> Symptom:
+    @property
+    def is_starting_from_spare(self) -> bool:
+        return self._spare is not None and not self._pulse.serving
+
+    async def run(self, may_use_spare: bool = False, usual_start: float = 0) -> Symptom:
         """Start the engine and watch it. Returns only with the proof of a fault."""
         if problem := await self._open_the_front():
             return Symptom(Reason.STARTUP_FAILED, problem)
         port_was_taken = await _accepts_connections(self._job.target)
         try:
-            self._start()
+            await self._start(may_use_spare)
         except OSError as error:
             return Symptom(Reason.EXITED, f"cannot start the engine: {error.strerror}")
         return await first_of(
             self._await_exit(),
-            _despite_errors(self._time_the_start),
+            _despite_errors(partial(self._time_the_start, usual_start)),
             _despite_errors(partial(self._watch, port_was_taken)),
         )
 
     async def diagnose(self, symptom: Symptom, finding: Diagnosis | None) -> Diagnosed:
         pulse, engine = self._pulse, self._engine
         found, self._evidence = await hold_inquest(self._services, pulse, engine, symptom, finding)
+        if found.kind is Kind.HOST_MEMORY:
+            self._services.standby.free_memory()
         has_exited = engine.exited.is_set() or not engine.was_started
         culprit = self._services.proxy.culprit if self._services.proxy else None
         return Diagnosed(
@@ -173,14 +182,21 @@ class Attempt:
         ended: list[Coroutine[Any, Any, object]] = [idle, self._engine.exited.wait()]
         await within(timeout, first_of(*ended))
 
-    def _start(self) -> None:
-        services, keep = self._services, self._resources.enter_context
-        console = services.console
-        stdout = keep(closing(Tap(console.stdout, partial(self._pulse.hear, "stdout"))))
-        stderr = keep(closing(Tap(console.stderr, partial(self._pulse.hear, "stderr"))))
-        argv = keep(launchable(self._command))
-        outputs = (stdout.write_end, stderr.write_end)
-        self._engine.start(services.children, argv, self._environ, outputs, self._job.target.uds)
+    async def _start(self, may_use_spare: bool) -> None:
+        services, keep, command = self._services, self._resources.enter_context, self._command
+        argv = keep(launchable(command))
+        if may_use_spare:
+            self._spare = await services.standby.take(command, argv[len(command.program) :])
+        if spare := self._spare:
+            self._engine, stdout, stderr = keep(closing(spare)).engine, spare.stdout, spare.stderr
+        else:
+            stdout, stderr = keep(closing(Tap())), keep(closing(Tap()))
+            outputs = (stdout.write_end, stderr.write_end)
+            self._engine.start(
+                services.children, argv, self._environ, outputs, self._job.target.uds
+            )
+        stdout.open(services.console.stdout.write, partial(self._pulse.hear, "stdout"))
+        stderr.open(services.console.stderr.write, partial(self._pulse.hear, "stderr"))
         self._resources.callback(asyncio.create_task(_despite_errors(self._call_the_roll)).cancel)
         with suppress(OSError):
             keep(services.gpus.hearing_xids(self._pulse.hear_xid))
@@ -189,7 +205,11 @@ class Attempt:
         self._evidence = None
         self._engine.note_leftovers()
         self._roll_call.set()
-        self._services.post(Ready(self._number, self._pulse.version))
+        if self._spare:
+            self._spare.dismiss_templates()
+        from_spare = self._spare is not None
+        self._services.standby.engine_serves(self._command, from_spare)
+        self._services.post(Ready(self._number, self._pulse.version, from_spare))
 
     async def _call_the_roll(self) -> NoReturn:
         take = partial(roster.take, self._engine.keeper_pid, self._job.target.uds)
@@ -203,11 +223,12 @@ class Attempt:
         await self._engine.exited.wait()
         return Symptom(Reason.EXITED, self._engine.ending)
 
-    async def _time_the_start(self) -> Symptom:
-        settings = self._job.settings
-        clock = StartupClock(settings.startup_timeout, settings.startup_stall_timeout)
-        every = min(2.0, settings.startup_stall_timeout / 8, settings.startup_timeout / 8)
-        ticker = Ticker(every)
+    async def _time_the_start(self, usual_start: float) -> Symptom:
+        limit, stall = self._job.settings.startup_timeout, self._job.settings.startup_stall_timeout
+        if self._spare:
+            stall = stall_timeout(stall, usual_start)
+        clock = StartupClock(limit, stall)
+        ticker = Ticker(min(2.0, stall / 8, limit / 8))
         look = None
         while True:
             elapsed = await ticker.tick()

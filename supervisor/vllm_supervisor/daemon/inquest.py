@@ -9,7 +9,7 @@ from vllm_supervisor.daemon.pulse import Pulse
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.diagnosis.checkpoint import sharpen
 from vllm_supervisor.diagnosis.explain import without_secrets
-from vllm_supervisor.host import evidence, holders, stacks
+from vllm_supervisor.host import evidence, holders, memory, stacks
 from vllm_supervisor.host.engine import Engine
 from vllm_supervisor.report.incident import Evidence
 from vllm_supervisor.vocabulary import (
@@ -51,7 +51,7 @@ async def hold_inquest(
 
 
 async def _from_the_log(pulse: Pulse, symptom: Symptom, finding: Diagnosis | None) -> Diagnosis:
-    symptom = replace(symptom, oom_killed=evidence.oom_kills() > pulse.oom_kills)
+    symptom = replace(symptom, oom_killed=memory.oom_kills() > pulse.oom_kills)
     phase = Phase.SERVING if pulse.serving else Phase.STARTUP
     found = replace(pulse.reader.diagnose(symptom), phase=phase)
     found = sharpen(found, finding, pulse.log.startup_phase is StartupPhase.LOADING_WEIGHTS)

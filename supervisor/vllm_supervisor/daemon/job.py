@@ -45,6 +45,12 @@ class Job:
         return self.front != self.target
 
     @property
+    def has_spare(self) -> bool:
+        """Not where the supervisor never relaunches."""
+        relaunches = not (self.settings.observe_only or self.command.spans_nodes)
+        return self.settings.spare and relaunches and self.settings.max_restarts > 0
+
+    @property
     def model(self) -> str | None:
         arguments = self.command.arguments
         return self.target.served_name or (arguments.model if arguments else None)
@@ -106,7 +112,7 @@ def _behind_proxy(settings: Settings, command: Command, front: Target, folder: F
     }
     if why := next((why for why, applies in obstacles.items() if applies), None):
         raise UsageError(f"the proxy cannot move the engine to a private socket: {why}")
-    return replace(front, uds=str(folder.spare / "engine.sock"), tls=False, client_cert=None)
+    return replace(front, uds=str(folder.annex / "engine.sock"), tls=False, client_cert=None)
 
 
 def _our_secrets(settings: Settings) -> set[str]:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from vllm_supervisor.core import lifecycle
+from vllm_supervisor.command.recognise import Command
+from vllm_supervisor.core import lifecycle, spare
 from vllm_supervisor.core.events import (
     BackoffOver,
     Clear,
@@ -35,13 +36,14 @@ from vllm_supervisor.daemon.gpus import Gpus
 from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.daemon.observers import Observers
 from vllm_supervisor.daemon.services import Services
+from vllm_supervisor.daemon.standby import Standby
 from vllm_supervisor.host.children import Children
 from vllm_supervisor.host.output import Console
 from vllm_supervisor.report import config
 from vllm_supervisor.report.board import Board
 from vllm_supervisor.report.log import log
 from vllm_supervisor.report.webhook import Webhook
-from vllm_supervisor.vocabulary import Diagnosis, ExitCode
+from vllm_supervisor.vocabulary import Diagnosis, ExitCode, Symptom
 from vllm_supervisor.waiting import first_of, within
 from vllm_supervisor.web import control
 from vllm_supervisor.web.routes import Routes
@@ -89,6 +91,7 @@ class Daemon:
             children,
             archive,
             Gpus(job, children),
+            Standby(job, children, board.spares),
             OutputJudge(),
             post=self._events.put_nowait,
             on_probe=board.record_probe,
@@ -114,6 +117,7 @@ class Daemon:
             if proxy and decision.transition:
                 proxy.follow(decision.transition)
             if isinstance(decision.effect, Exit):
+                await self._services.standby.dismiss()
                 code = await self._leave(decision.effect.code)
                 if proxy:
                     await proxy.finish()
@@ -143,9 +147,8 @@ class Daemon:
     async def _carry_out(self, effect: Task, number: int) -> Event:
         attempt = self._attempt
         match effect:
-            case Launch():
-                await self._prepare(number)
-                return Faulted(number, await attempt.run())
+            case Launch(command):
+                return Faulted(number, await self._launch(number, command))
             case Diagnose(symptom):
                 return await attempt.diagnose(symptom, self._finding)
             case Hold():
@@ -155,6 +158,23 @@ class Daemon:
             case Wait(seconds):
                 await asyncio.sleep(seconds)
                 return BackoffOver(number)
+
+    async def _launch(self, number: int, command: Command) -> Symptom:
+        """If a spare may be why the start fails, it is made again cold, as the same attempt."""
+        attempt, life = self._attempt, self._board.life
+        await self._prepare(number)
+        symptom = await attempt.run(may_use_spare=number > 1, usual_start=life.memory.usual_start)
+        if not attempt.is_starting_from_spare or self._board.life.paused:
+            return symptom
+        failure = (await attempt.diagnose(symptom, self._finding)).diagnosis
+        if not spare.may_have_caused(failure, life.fault):
+            return symptom
+        self._services.standby.launch_failed(f"{failure.kind}: {failure.root_cause}")
+        if await attempt.clear(Clear()):
+            return symptom
+        self._attempt = Attempt(self._services, number, command)
+        await self._prepare(number)
+        return await self._attempt.run()
 
     async def _prepare(self, number: int) -> None:
         archive, gpus = self._services.archive, self._services.gpus

@@ -46,7 +46,7 @@ class Proxy:
 
     async def listen(self) -> None:
         """Before each launch. Raises OSError if either address is not to be had."""
-        self._job.folder.make(self._job.folder.spare)
+        self._job.folder.make(self._job.folder.annex)
         for path in filter(None, (self._job.target.uds, self._job.front.uds)):
             Leftovers.inherited(path).remove()  # Only if nothing listens there.
         await self._front.listen()

@@ -9,7 +9,7 @@ from vllm_supervisor.core.stopwatch import Stopwatch
 from vllm_supervisor.daemon.backlog import Backlog
 from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.diagnosis.reader import LogReader
-from vllm_supervisor.host.evidence import oom_kills
+from vllm_supervisor.host.memory import oom_kills
 from vllm_supervisor.report.log import log
 from vllm_supervisor.vocabulary import StartupPhase
 

@@ -9,6 +9,7 @@ from vllm_supervisor.core.nonsense import OutputJudge
 from vllm_supervisor.daemon.archive import Archive
 from vllm_supervisor.daemon.gpus import Gpus
 from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.daemon.standby import Standby
 from vllm_supervisor.host.children import Children
 from vllm_supervisor.host.output import Console
 from vllm_supervisor.report.traffic import Traffic
@@ -25,6 +26,7 @@ class Services:
     children: Children
     archive: Archive
     gpus: Gpus
+    standby: Standby
     output_judge: OutputJudge
     post: Callable[[Event], None]
     on_probe: Callable[[Outcome, float], None]

@@ -23,7 +23,8 @@ from vllm_supervisor.waiting import first_of, in_thread, within
 _EAGER_POLL = 0.1
 _POLLS_PER_ALARM = 30
 _MOST_PROBES = 3
-_MOST_SKIPPED_PROBES = 7
+_MOST_INTERVALS = 8
+_LOOKS_PER_INTERVAL = 4
 
 
 class Watch:
@@ -99,20 +100,25 @@ class Watch:
     async def _pause_after(self, outcome: Outcome) -> None:
         interval = self._job.settings.probe_interval
         if outcome is Outcome.REFUSED:
-            interval = min(interval, 0.25)  # Starting, and every moment of delay is downtime.
+            interval = min(interval, _EAGER_POLL)  # Starting, and every moment is downtime.
         elif outcome not in SIGNS_OF_LIFE and self._pulse.serving:
             interval = min(interval, self._look_every)
         await asyncio.sleep(min(interval, _EAGER_POLL))  # However many alarms a client sets off.
-        # While clients get tokens, a probe would tell nothing new, and take a slot from them.
-        for _ in range(1 + _MOST_SKIPPED_PROBES):
+        if outcome is Outcome.PASSED and self._services.proxy:
+            await first_of(self._probe_now.wait(), self._until_quiet_for(interval))
+        else:
+            await within(interval - _EAGER_POLL, self._probe_now.wait())
+
+    async def _until_quiet_for(self, interval: float) -> bool:
+        """While clients get tokens, a probe would tell nothing new, and take a slot from them."""
+        quiet_looks = 0
+        for _ in range(_LOOKS_PER_INTERVAL * _MOST_INTERVALS):
             delivered = self._services.traffic.deliveries
-            is_urgent = await within(interval - _EAGER_POLL, self._probe_now.wait())
-            if (
-                is_urgent
-                or outcome is not Outcome.PASSED
-                or not self._has_delivered_since(delivered)
-            ):
-                return
+            await asyncio.sleep((interval - _EAGER_POLL) / _LOOKS_PER_INTERVAL)
+            quiet_looks = 1 if self._has_delivered_since(delivered) else quiet_looks + 1
+            if quiet_looks == _LOOKS_PER_INTERVAL:
+                return True
+        return False
 
     def _has_delivered_since(self, count: int) -> bool:
         """One data-parallel engine's tokens say nothing of another."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_supervisor.host.folder import Folder, spare_root
+from vllm_supervisor.host.folder import Folder, annex_root
 from vllm_supervisor.host.leftovers import bound_sockets
 
 NAME = "vllm-supervisor.sock"
@@ -16,12 +16,12 @@ def open_socket(folder: Folder) -> socket.socket:
     """Call with the folder's lock held. A path may be too long for a socket, or read-only."""
     with suppress(OSError):
         return _bind(folder, folder.path)
-    return _bind(folder, folder.spare)
+    return _bind(folder, folder.annex)
 
 
 def under(root: Path) -> list[Path]:
     """The live sockets of the supervisors that keep their state there."""
-    return _live(path for place in (root, spare_root(root)) for path in place.glob(f"*/{NAME}"))
+    return _live(path for place in (root, annex_root(root)) for path in place.glob(f"*/{NAME}"))
 
 
 def anywhere() -> list[Path]:

@@ -23,6 +23,7 @@ class Engine:
         self.ending = ""
         """How the launched process ended, once `exited` is set."""
         self.exited = asyncio.Event()
+        self._has_begun_afresh = asyncio.Event()
         self._keeper: Child | None = None
         self._socket: socket.socket | None = None
         self._inbox = b""
@@ -44,6 +45,7 @@ class Engine:
         environ: Mapping[str, str],
         outputs: tuple[int, int],
         uds: str | None,
+        stdin: int = subprocess.DEVNULL,
     ) -> None:
         self._leftovers = Leftovers(uds)
         self._socket, theirs = socket.socketpair()
@@ -51,7 +53,7 @@ class Engine:
             self._keeper = children.spawn(
                 own_python("vllm_supervisor.host.keeper", str(theirs.fileno())),
                 env=environ,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=outputs[0],
                 stderr=outputs[1],
                 pass_fds=[theirs.fileno()],
@@ -60,6 +62,12 @@ class Engine:
         self._send(argv=argv, uds=uds)
         self._socket.setblocking(False)
         asyncio.get_running_loop().add_reader(self._socket, self._receive)
+
+    async def begin_afresh(self, uds: str | None) -> None:
+        """For a spare: the files that exist by now are not this launch's."""
+        self._leftovers = Leftovers(uds)
+        self._send(order="afresh", uds=uds)
+        await self._has_begun_afresh.wait()
 
     def note_leftovers(self) -> None:
         self._send(order="survey")
@@ -126,6 +134,8 @@ class Engine:
     def _hear(self, message: dict[str, Any]) -> None:
         if "pid" in message:
             self.pid = message["pid"]
+        elif "afresh" in message:
+            self._has_begun_afresh.set()
         else:
             self._end(message.get("error") or _describe_exit(message["exit"]))
 

@@ -48,7 +48,7 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
-def spare_root(root: Path) -> Path:
+def annex_root(root: Path) -> Path:
     """For the lock and the socket, where the state folder cannot hold them."""
     return Path("/tmp", f"vllm-supervisor-{os.getuid()}-{digest(str(root))[:8]}")
 
@@ -66,8 +66,8 @@ class Folder:
         return self.path / "processes.json"
 
     @property
-    def spare(self) -> Path:
-        return spare_root(self.path.parent) / self.path.name
+    def annex(self) -> Path:
+        return annex_root(self.path.parent) / self.path.name
 
     def incident(self, name: str) -> Path:
         return self.path / "incidents" / f"{name}.json"
@@ -77,17 +77,17 @@ class Folder:
         return sorted(self.incident("").parent.glob("*.json"))
 
     def make(self, place: Path) -> None:
-        """Create `path` or `spare`, for its owner alone."""
+        """Create `path` or `annex`, for its owner alone."""
         place.parent.mkdir(0o700, parents=True, exist_ok=True)
         status = place.parent.lstat()
         is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
-        if place == self.spare and not is_ours:
+        if place == self.annex and not is_ours:
             raise PermissionError(f"{place.parent} is someone else's")
         place.mkdir(0o700, exist_ok=True)
 
     def lock(self) -> None:
         """Hold it until this process ends. With nowhere to put a lock, go without."""
-        for place in (self.path, self.spare):
+        for place in (self.path, self.annex):
             with suppress(OSError):
                 self.make(place)
                 return self._lock(os.open(place / "lock", os.O_RDWR | os.O_CREAT, 0o600))

@@ -1,13 +1,19 @@
 """Finds vLLM and its version on disk, without importing it."""
 
+import os
 import re
 import shutil
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from vllm_supervisor.command.python import PythonCommand, Script, as_python
 from vllm_supervisor.command.recognise import Command, basename, is_python
+from vllm_supervisor.command.target import environ_of
 from vllm_supervisor.vocabulary import UsageError
+
+_LONGEST_HEAD = 4096
 
 
 def find_vllm() -> str:
@@ -24,6 +30,16 @@ def require_program(program: str) -> None:
     if shutil.which(program) is None:
         problem = "it is not executable" if Path(program).is_file() else "no such program"
         raise UsageError(f"cannot run {program}: {problem}")
+
+
+def python_of(command: Command, environ: Mapping[str, str]) -> PythonCommand | None:
+    def find(name: str) -> Script | None:
+        if path := shutil.which(name, path=environ_of(command, environ).get("PATH")):
+            with suppress(OSError), Path(path).open("rb") as file:
+                return Script(path, os.fsdecode(file.read(_LONGEST_HEAD)))
+        return None
+
+    return as_python(command, find)
 
 
 def installed_version(command: Command) -> str | None:

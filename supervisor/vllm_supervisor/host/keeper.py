@@ -6,7 +6,7 @@ because the daemon was killed, it kills all of that and removes the leftovers. I
 only when the kernel says that it has no child left.
 
 The socket carries one JSON object per line. In: the launch, then any number of orders.
-Out: {"pid": …} or {"error": …}, then {"exit": …}.
+Out: {"pid": …} or {"error": …}, then {"exit": …}; and {"afresh": …} in answer to that order.
 """
 
 import ctypes
@@ -73,6 +73,10 @@ class Keeper:
                 leftovers.claim(tree.members(os.getpid()))
 
     def _obey(self, order: dict[str, Any], leftovers: Leftovers) -> None:
+        if order["order"] == "afresh":
+            leftovers.begin(order["uds"])
+            self._send(afresh=True)
+            return
         leftovers.claim(tree.members(os.getpid()))
         if order["order"] == "terminate" and self._engine and self._engine.returncode is None:
             with suppress(OSError):

@@ -22,6 +22,9 @@ _SEGMENT = re.compile(
 
 class Leftovers:
     def __init__(self, uds: str | None) -> None:
+        self.begin(uds)
+
+    def begin(self, uds: str | None) -> None:
         self._seen = self._theirs = _segments().keys() | bound_sockets().keys()
         self._claimed: set[Path] = set()
         # vLLM binds --uds early, and a bad start can end before anyone sees it held.

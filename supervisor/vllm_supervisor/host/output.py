@@ -6,7 +6,7 @@ import os
 import select
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 BUFFER_LIMIT = 8 * 2**20
@@ -94,27 +94,32 @@ class Console:
 
 
 class Tap:
-    """A pipe from the engine to a sink, with a listener on the way."""
+    """A pipe from the engine. What it prints stays in there until `open`."""
 
-    def __init__(self, sink: Sink, listener: Callable[[bytes], None]) -> None:
-        self._sink = sink
-        self._listener = listener
+    def __init__(self) -> None:
+        self._receivers: tuple[Callable[[bytes], None], ...] = ()
         self._read_end, self.write_end = os.pipe()
         os.set_blocking(self._read_end, False)
         with suppress(OSError):
             fcntl.fcntl(self._read_end, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-        asyncio.get_running_loop().add_reader(self._read_end, self._pump)
+
+    def open(self, *receivers: Callable[[bytes], None]) -> None:
+        self._receivers = receivers
+        asyncio.get_running_loop().add_reader(self._read_end, self._pump, receivers)
+
+    def drain(self, *receivers: Callable[[bytes], None]) -> None:
+        """Pass on what is in the pipe, without waiting for an end that an orphan could hold off."""
+        for _ in range(_PIPE_SIZE // _CHUNK):
+            self._pump(receivers)
 
     def close(self) -> None:
-        """Pass on what is in the pipe, without waiting for an end that an orphan could hold off."""
         asyncio.get_running_loop().remove_reader(self._read_end)
-        for _ in range(_PIPE_SIZE // _CHUNK):
-            self._pump()
+        self.drain(*self._receivers)
         os.close(self._read_end)
         os.close(self.write_end)
 
-    def _pump(self) -> None:
+    def _pump(self, receivers: Sequence[Callable[[bytes], None]]) -> None:
         with suppress(BlockingIOError):
             chunk = os.read(self._read_end, _CHUNK)
-            self._sink.write(chunk)
-            self._listener(chunk)
+            for receive in receivers:
+                receive(chunk)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from vllm_supervisor.core.life import Lifecycle
+from vllm_supervisor.report.spares import SpareTally
 from vllm_supervisor.report.traffic import Traffic
 from vllm_supervisor.vocabulary import (
     Diagnosis,
@@ -96,6 +97,7 @@ class Board:
         self.drill: DrillResult | None = None
         self.drills: Counter[Drill] = Counter()
         self.traffic = Traffic()
+        self.spares = SpareTally()
         self.reasons: Counter[Reason] = Counter()
         self.probes: Counter[Outcome] = Counter()
         self.probe_seconds = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

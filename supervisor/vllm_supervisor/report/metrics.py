@@ -21,11 +21,13 @@ from vllm_supervisor import __version__
 from vllm_supervisor.report.board import Board, Histogram
 from vllm_supervisor.vocabulary import (
     Drill,
+    Fallback,
     Fate,
     Kind,
     Outcome,
     Phase,
     Reason,
+    SpareState,
     StartupPhase,
     State,
     Step,
@@ -89,11 +91,15 @@ class _BoardCollector(Collector):
             ("usual_start_seconds", "How long the last start took.", life.memory.usual_start),
             ("consecutive_failures", "What counts against max-restarts.", life.memory.failures),
             ("held_requests", "Requests that wait in the proxy.", board.traffic.held()),
+            ("spare_ready", "1 while a spare waits.", board.spares.state is SpareState.READY),
             ("gave_up", "1 once no restart is to come.", life.has_given_up),
         ):
             yield _gauge(name, meaning, "", {(): value})
         fates: _Values = {(fate,): board.traffic.fates[fate] for fate in Fate}
         yield _counter("requests", "What restarts have meant for requests.", "fate", fates)
+        yield _counter("spare_launches", "Launches from a spare.", "", {(): board.spares.uses})
+        fallbacks: _Values = {(why,): board.spares.fallbacks[why] for why in Fallback}
+        yield _counter("spare_fallbacks", "Relaunches that were cold instead.", "reason", fallbacks)
         yield _counter("drills", "Drills.", "kind", {(d,): board.drills[d] for d in Drill})
         yield _counter(
             "webhook_failures", "Undelivered notices.", "", {(): board.webhook_failures()}

@@ -11,7 +11,7 @@ from vllm_supervisor.report.board import Board
 from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.report.incident import timestamp
 from vllm_supervisor.text import duration, printable, redact
-from vllm_supervisor.vocabulary import Fate
+from vllm_supervisor.vocabulary import Fate, SpareState
 
 
 def document(board: Board) -> dict[str, Any]:
@@ -40,6 +40,10 @@ def document(board: Board) -> dict[str, Any]:
         "incident": board.incident,
         "requests": {fate: board.traffic.fates[fate] for fate in Fate}
         | {"waiting": board.traffic.held()},
+        "spare": {
+            "state": board.spares.state,
+            "problem": board.spares.problem and redact(board.spares.problem, board.hidden),
+        },
         "drill": _drill(board),
         "downtime_seconds": round(board.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
@@ -95,6 +99,8 @@ def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "To undo", status["undo"]
     if any(status["requests"].values()):
         yield "Requests", ", ".join(f"{count} {what}" for what, count in status["requests"].items())
+    if (spare := status.get("spare")) and spare["state"] != SpareState.OFF:
+        yield "Spare", ": ".join(filter(None, spare.values()))
     yield "Probe", status["probe"]["route"] or status["probe"]["problem"] or "none"
     if status["incident"]:
         yield "Incident", f"`vllm-supervisor incidents {status['incident']}`"

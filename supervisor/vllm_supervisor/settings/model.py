@@ -106,6 +106,7 @@ class Settings(BaseSettings):
     proxy_buffer: Annotated[int, BeforeValidator(values.size)] = _setting(
         "512M", "Memory for the bodies of requests, which are kept to be sent again."
     )
+    spare: bool = _setting("off", "Keep a process ready that has done vLLM's imports.")
     webhook: Annotated[str, AfterValidator(values.webhook)] | None = _setting(
         None, "A URL that gets a notice when an incident opens, and one when it ends."
     )

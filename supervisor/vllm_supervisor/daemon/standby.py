@@ -1,0 +1,176 @@
+"""Keeps a spare ready while the engine serves, and hands it to the next launch if it is fit."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+from vllm_supervisor.command.recognise import Command
+from vllm_supervisor.core.spare import MOST_FAILED_LAUNCHES, ROOM_TO_KEEP, ROOM_TO_PREPARE
+from vllm_supervisor.daemon.job import Job
+from vllm_supervisor.host import memory
+from vllm_supervisor.host.children import Children
+from vllm_supervisor.host.installation import python_of
+from vllm_supervisor.host.spare import Refusal, Spare
+from vllm_supervisor.report.log import log
+from vllm_supervisor.report.spares import SpareTally
+from vllm_supervisor.text import duration
+from vllm_supervisor.vocabulary import Fallback, SpareState
+from vllm_supervisor.waiting import first_of, in_thread
+
+_LOOK_EVERY = 2.0
+_PREPARATION_TIMEOUT = 900.0
+_PROMOTION_TIMEOUT = 10.0
+_PATIENCE = 10.0
+_FIRST_RETRY, _LAST_RETRY = 2.0, 3600.0
+_NOT_READY = Refusal(Fallback.NOT_READY, "no spare was ready yet")
+_NO_INTERPRETER = Refusal(
+    Fallback.UNKNOWN_INTERPRETER,
+    "the command does not show its Python; name the `vllm` in your environment's bin folder",
+)
+_FOR_GOOD = {Fallback.DEVICE_INITIALISED, Fallback.UNKNOWN_INTERPRETER, Fallback.LAUNCH_FAILED}
+
+
+class Standby:
+    def __init__(self, job: Job, children: Children, tally: SpareTally) -> None:
+        self._job = job
+        self._children = children
+        self._tally = tally
+        self._command = job.command
+        """The one that the spare is for."""
+        self._spare: Spare | None = None
+        self._lack: Refusal | None = _NOT_READY
+        self._tending: asyncio.Task[None] | None = None
+        self._endings: set[asyncio.Task[None]] = set()
+        self._failed_launches = 0
+        tally.state = SpareState.NONE if job.has_spare else SpareState.OFF
+
+    def engine_serves(self, command: Command, from_spare: bool) -> None:
+        if from_spare:
+            self._failed_launches = 0
+        if self._job.has_spare and not self._tending:
+            self._command = command
+            self._tending = asyncio.create_task(self._tend())
+
+    def launch_failed(self, cause: str) -> None:
+        self._failed_launches += 1
+        self._fall_back(Refusal(Fallback.LAUNCH_FAILED, f"the spare's launch failed with {cause}"))
+
+    def free_memory(self) -> None:
+        self._let_go(Refusal(Fallback.MEMORY_SHORT, "the engine ran out of host memory"))
+
+    async def take(self, command: Command, arguments: Sequence[str]) -> Spare | None:
+        """The spare, which has by then become this command; or None, for a cold start."""
+        if not self._job.has_spare:
+            return None
+        refusal, spare = self._lack, self._spare
+        self._stop_tending()
+        if (command.program, command.environ) != (self._command.program, self._command.environ):
+            refusal = Refusal(Fallback.ENVIRONMENT_CHANGED, "a step changes the environment")
+        if spare and not refusal:
+            promotion = spare.promote(arguments, self._job.target.uds)
+            try:
+                refusal = await first_of(promotion, _timeout(_PROMOTION_TIMEOUT))
+            except asyncio.CancelledError:  # It may be a server by now, and nobody's.
+                self._lose(_NOT_READY)
+                raise
+        if refusal:
+            self._fall_back(refusal)
+            await self.dismiss()
+            return None
+        self._spare = None
+        self._lose(_NOT_READY)
+        self._tally.uses += 1
+        log.info("spare_used", detail="the spare is now the server")
+        return spare
+
+    async def dismiss(self) -> None:
+        self._let_go(_NOT_READY)
+        if self._endings:
+            await asyncio.wait(self._endings)
+
+    async def _tend(self) -> None:
+        wait = _FIRST_RETRY
+        while True:
+            told, refusal = self._tally.problem, await self._keep_one()
+            self._lose(refusal)
+            self._tally.problem = refusal.detail
+            if refusal.detail != told:
+                detail = f"no spare: {refusal.detail}"
+                log.warning("spare_lost", detail=detail, reason=refusal.reason)
+            if refusal.reason in _FOR_GOOD:
+                return
+            await asyncio.sleep(wait)
+            wait = min(2 * wait, _LAST_RETRY)
+
+    async def _keep_one(self) -> Refusal:
+        if self._failed_launches >= MOST_FAILED_LAUNCHES:
+            detail = f"{self._failed_launches} launches from a spare have failed in a row"
+            return Refusal(Fallback.LAUNCH_FAILED, detail)
+        command, environ = self._command, {**self._job.environ, **self._command.environ}
+        try:
+            python = await in_thread(partial(python_of, command, environ))
+            if python is None:
+                return _NO_INTERPRETER
+            if shortage := await _shortage(ROOM_TO_PREPARE):
+                return shortage
+            self._spare = spare = Spare(python, environ)
+            spare.start(self._children, command.argv)
+            return await first_of(self._attend(spare), _until_memory_is_short())
+        except (OSError, RuntimeError) as error:  # No descriptor, process or thread to be had.
+            return Refusal(Fallback.DEAD, f"cannot start one: {error}")
+
+    async def _attend(self, spare: Spare) -> Refusal:
+        clock = asyncio.get_running_loop().time
+        began, self._tally.state = clock(), SpareState.PREPARING
+        if refusal := await first_of(spare.answer(), _timeout(_PREPARATION_TIMEOUT)):
+            return refusal
+        self._lack = self._tally.problem = None
+        self._tally.state = SpareState.READY
+        seconds = round(clock() - began, 1)
+        log.info("spare_ready", detail=f"a spare is ready, after {duration(seconds)}", took=seconds)
+        return await spare.death()
+
+    def _fall_back(self, refusal: Refusal) -> None:
+        self._tally.fallbacks[refusal.reason] += 1
+        log.warning("cold_start", detail=f"starting cold: {refusal.detail}", reason=refusal.reason)
+
+    def _stop_tending(self) -> None:
+        if self._tending:
+            self._tending.cancel()
+            self._tending = None
+
+    def _let_go(self, why: Refusal) -> None:
+        self._stop_tending()
+        self._lose(why)
+
+    def _lose(self, why: Refusal) -> None:
+        self._lack = why
+        if self._job.has_spare:
+            self._tally.state = SpareState.NONE
+        if spare := self._spare:
+            self._spare = None
+            ending = asyncio.create_task(_end(spare))
+            self._endings.add(ending)
+            ending.add_done_callback(self._endings.discard)
+
+
+async def _end(spare: Spare) -> None:
+    await spare.engine.clear(_PATIENCE)
+    spare.close()
+
+
+async def _timeout(seconds: float) -> Refusal:
+    await asyncio.sleep(seconds)
+    return Refusal(Fallback.DEAD, f"the spare gave no answer for {duration(seconds)}")
+
+
+async def _shortage(needed: int) -> Refusal | None:
+    if await in_thread(memory.headroom) >= needed:
+        return None
+    return Refusal(Fallback.MEMORY_SHORT, f"less than {needed >> 20} MiB of host memory is free")
+
+
+async def _until_memory_is_short() -> Refusal:
+    while not (shortage := await _shortage(ROOM_TO_KEEP)):  # noqa: ASYNC110
+        await asyncio.sleep(_LOOK_EVERY)
+    return shortage

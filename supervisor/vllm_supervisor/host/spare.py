@@ -1,0 +1,95 @@
+"""One warm spare, from the daemon's side. `spare.program` is the other side."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import vllm_supervisor
+from vllm_supervisor.command.python import PythonCommand
+from vllm_supervisor.host.children import Children
+from vllm_supervisor.host.engine import Engine
+from vllm_supervisor.host.output import Tap
+from vllm_supervisor.vocabulary import Fallback
+from vllm_supervisor.waiting import first_of
+
+# Only the package's own folder comes from our path, which may belong to another Python.
+_BOOT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import vllm_supervisor; del sys.path[0]; "
+    "from vllm_supervisor.spare.program import main; main(sys.argv[2:-1])"
+)
+_ROOM_FOR_STEPS = 1024
+_LONGEST_LAST_WORDS = 4096
+
+
+class Refusal(NamedTuple):
+    reason: Fallback
+    detail: str
+
+
+class Spare:
+    def __init__(self, python: PythonCommand, environ: Mapping[str, str]) -> None:
+        self.engine = Engine()
+        self.python = python
+        self.environ = environ
+        with ExitStack() as resources:
+            self.stdout = resources.enter_context(closing(Tap()))
+            self.stderr = resources.enter_context(closing(Tap()))
+            self._socket, self._theirs = map(resources.enter_context, socket.socketpair())
+            self._resources = resources.pop_all()
+        self._socket.setblocking(False)
+
+    def start(self, children: Children, likely_arguments: Sequence[str]) -> None:
+        python, root = self.python, str(Path(vllm_supervisor.__file__).parents[1])
+        padding = " " * (len(" ".join(likely_arguments).encode(errors="replace")) + _ROOM_FOR_STEPS)
+        argv = [*python.wrappers, *python.interpreter, "-c", _BOOT, root, *python.program, padding]
+        outputs = (self.stdout.write_end, self.stderr.write_end)
+        with self._theirs:
+            self.engine.start(children, argv, self.environ, outputs, None, self._theirs.fileno())
+
+    async def answer(self) -> Refusal | None:
+        """The first says that it is ready, and the second that it has become the server."""
+        return await first_of(self._hear(), self.death())
+
+    async def death(self) -> Refusal:
+        await self.engine.exited.wait()
+        said = bytearray()
+        self.stderr.drain(said.extend)
+        lines = said[-_LONGEST_LAST_WORDS:].decode(errors="replace").strip().splitlines()
+        ending = self.engine.ending.replace("the engine", "the spare")
+        return Refusal(Fallback.DEAD, ending + (f", after saying: {lines[-1]}" if lines else ""))
+
+    async def promote(self, arguments: Sequence[str], uds: str | None) -> Refusal | None:
+        python = self.python
+        arguments = [*python.subcommand, *arguments]
+        order = {
+            "arguments": arguments,
+            "shown": [*python.interpreter, *python.program, *arguments],
+        }
+
+        async def tell() -> Refusal | None:
+            await self.engine.begin_afresh(uds)
+            line = json.dumps(order).encode() + b"\n"
+            with suppress(OSError):
+                await asyncio.get_running_loop().sock_sendall(self._socket, line)
+            return await self._hear()
+
+        return await first_of(tell(), self.death())
+
+    def dismiss_templates(self) -> None:
+        self._socket.close()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    async def _hear(self) -> Refusal | None:
+        line, loop = b"", asyncio.get_running_loop()
+        with suppress(OSError):
+            while part := await loop.sock_recv(self._socket, 4096):
+                if (line := line + part).endswith(b"\n"):
+                    said = json.loads(line)
+                    return Refusal(Fallback(said["refusal"]), said["detail"]) if said else None
+        return await self.death()

@@ -1,0 +1,15 @@
+"""What the status and the metrics say of the warm spare."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm_supervisor.vocabulary import Fallback, SpareState
+
+
+@dataclass
+class SpareTally:
+    state: SpareState = SpareState.OFF
+    problem: str | None = None
+    """Why the last one was lost, until another is ready."""
+    uses: int = 0
+    fallbacks: Counter[Fallback] = field(default_factory=Counter)

@@ -1,0 +1,72 @@
+"""All that the spare assumes of vLLM and PyTorch. A module that has moved is merely not warm."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+# An API server imports these before it starts the engine, so they leave the device alone.
+_SERVER_MODULES = (
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.openai",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.entrypoints.cli.serve",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.engine.core",
+    "vllm.v1.executor.multiproc_executor",
+)
+# Nothing promises that of a worker's modules, so they are warm only where there is no device.
+_CPU_WORKER_MODULES = (
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu.model_runner",
+)
+# Opened by a runtime that starts up, and not by a management library such as NVML.
+_DEVICE = re.compile(r"/dev/(?:nvidia-uvm|kfd|neuron\d+|davinci\d+|accel.*|vfio/\d+)")
+_CPU_LISTS = ("GOMP_CPU_AFFINITY", "OMP_PLACES")
+
+APPLIED_LATE = frozenset({"OMP_NUM_THREADS", "TORCHINDUCTOR_CPP_DYNAMIC_THREADS", *_CPU_LISTS})
+"""Variables that vLLM gives its children, that are read on import, and that `apply` makes good."""
+
+
+def import_for_server() -> None:
+    import_module("vllm.entrypoints.cli.main")
+    _import_those_present(_SERVER_MODULES)
+
+
+def import_for_children() -> None:
+    with suppress(ImportError, AttributeError):
+        if import_module("vllm.platforms").current_platform.is_cpu():
+            _import_those_present(_CPU_WORKER_MODULES)
+
+
+def device_in_use() -> str | None:
+    for name in ("torch.cuda", "torch.xpu"):
+        if name in sys.modules and sys.modules[name].is_initialized():
+            return name
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if _DEVICE.fullmatch(path := str(link.readlink())):
+                return path
+    return None
+
+
+def apply(changed: Iterable[str]) -> None:
+    """Do what the libraries would have done on import, had they seen these variables."""
+    late = {name: os.environ[name] for name in APPLIED_LATE.intersection(changed, os.environ)}
+    for name in _CPU_LISTS:
+        if cpus := {int(cpu) for cpu in re.findall(r"\d+", late.get(name, ""))}:
+            os.sched_setaffinity(0, cpus)
+    if (threads := late.get("OMP_NUM_THREADS")) and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(int(threads))
+    inductor = sys.modules.get("torch._inductor.config")
+    if inductor and (dynamic := late.get("TORCHINDUCTOR_CPP_DYNAMIC_THREADS")):
+        inductor.cpp.dynamic_threads = dynamic == "1"
+
+
+def _import_those_present(names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(ModuleNotFoundError):
+            import_module(name)

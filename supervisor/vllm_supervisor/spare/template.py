@@ -1,0 +1,196 @@
+"""Makes `multiprocessing`'s spawn take milliseconds, and leaves it a spawn.
+
+vLLM spawns its engine cores and workers, and each imports everything again. Forking them instead
+would hand them the API server's threads, sockets and device state. So a *template* is forked
+right after the imports, while there is none of that, and each child is a fork of the template
+that gets what exec would have given it: descriptors, environment and limits.
+
+The child must also be its spawner's own, to be waited for. The template, itself a child of the
+spawner, forks twice, and the spawner is a subreaper for that moment. Each child keeps a template
+in turn. All of them leave when the daemon hangs up, and spawning is then ordinary again.
+"""
+
+import ctypes
+import fcntl
+import os
+import resource
+import select
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing import Pipe, util
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import NamedTuple, NoReturn
+
+from vllm_supervisor.spare import internals
+from vllm_supervisor.spare.inputs import Inputs
+
+_PR_SET_CHILD_SUBREAPER = 36
+_SPAWN_MARK = "--multiprocessing-fork"
+_OUT_OF_THE_WAY = 512
+"""A child must get its descriptors under the spawner's numbers, so ours stay above these."""
+_LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
+
+_exec_spawn = util.spawnv_passfds
+_prctl = ctypes.CDLL(None).prctl
+
+
+class _Order(NamedTuple):
+    code: str
+    descriptors: tuple[int, ...]
+    environ: Mapping[str, str]
+    limits: Mapping[int, tuple[int, int]]
+    cpus: set[int]
+
+
+class Template:
+    def __init__(self, inputs: Inputs, daemon: int) -> None:
+        self._inputs = inputs
+        self._daemon = daemon
+        self._environ = dict(os.environ)
+
+    def fork(self, prepare: Callable[[], None]) -> None:
+        """Returns once the template has prepared itself, or died of it."""
+        link = self._fork(prepare)
+        with suppress(EOFError):
+            link.recv()
+
+    def _fork(self, prepare: Callable[[], None]) -> Connection:
+        ours, theirs = map(_lifted, Pipe())
+        if (pid := os.fork()) == 0:
+            ours.close()
+            try:
+                prepare()
+                channel = self._serve(theirs)
+            except BaseException:  # Without a template, spawning is merely slow.
+                os._exit(1)
+            self._become_child(channel)
+        theirs.close()
+        util.spawnv_passfds = _Spawner(ours).spawn  # type: ignore[assignment]
+        threading.Thread(target=_reap, args=(pid,), daemon=True).start()
+        return ours
+
+    def _serve(self, link: Connection) -> Connection:
+        """Returns only in a new child, with its channel to the spawner."""
+        link.send("ready")
+        news = select.poll()
+        news.register(link, select.POLLIN)
+        news.register(self._daemon, select.POLLRDHUP)
+        while self._daemon not in dict(news.poll()):
+            channel = _lifted(Connection(recv_handle(link)))
+            if (middle := os.fork()) == 0:
+                if child := os.fork():
+                    channel.send(child)
+                    os._exit(0)
+                link.close()
+                return channel
+            channel.close()
+            os.waitpid(middle, 0)
+            link.send("ready")
+        os._exit(0)
+
+    def _become_child(self, channel: Connection) -> NoReturn:
+        order: _Order = channel.recv()
+        names = {*self._environ, *order.environ}
+        changes = {
+            name: value
+            for name in names
+            if (value := order.environ.get(name))
+            not in (self._environ.get(name), os.environ.get(name))
+        }
+        if obstacle := self._obstacle(order, changes):
+            channel.send(obstacle)
+            os._exit(0)
+        self._fork(prepare=channel.close).recv()
+        os.close(self._daemon)
+        channel.send(None)
+        _inherit(order, changes, channel)
+        sys.argv = ["-c", _SPAWN_MARK]
+        exec(order.code, {})
+        sys.exit()
+
+    def _obstacle(self, order: _Order, changes: Mapping[str, str | None]) -> str | None:
+        if missed := self._inputs.missed(changes) - internals.APPLIED_LATE:
+            return f"it is given {', '.join(sorted(missed))}, too late for the imports"
+        if path := self._inputs.changed_on_disk():
+            return f"{path} has changed"
+        if any(os.path.lexists(f"/proc/self/fd/{n}") for n in order.descriptors if n > 2):
+            return "an import holds a descriptor under a number that it needs"
+        return None
+
+
+class _Spawner:
+    def __init__(self, link: Connection) -> None:
+        self._link = link
+        self._owner = os.getpid()
+        self._turn = threading.Lock()
+
+    def spawn(self, program: bytes, argv: Sequence[str], descriptors: Sequence[int]) -> int:
+        # Not the resource tracker, nor a child that vLLM starts through numactl.
+        is_plain = os.fsdecode(program) == sys.executable and argv[-1] == _SPAWN_MARK
+        if is_plain and os.getpid() == self._owner:
+            order = _Order(
+                code=argv[-2],
+                descriptors=tuple({0, 1, 2, *descriptors}),
+                environ=dict(os.environ),
+                limits={limit: resource.getrlimit(limit) for limit in _LIMITS},
+                cpus=os.sched_getaffinity(0),
+            )
+            with self._turn, suppress(OSError, EOFError):  # The template has left.
+                if pid := self._place(order):
+                    return pid
+        return _exec_spawn(program, argv, descriptors)
+
+    def _place(self, order: _Order) -> int | None:
+        channel, theirs = Pipe()
+        with channel:
+            _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            try:
+                with theirs:
+                    send_handle(self._link, theirs.fileno(), None)
+                self._link.recv()
+            finally:
+                _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+            pid: int = channel.recv()
+            channel.send(order)
+            if obstacle := channel.recv():
+                print(f"vllm-supervisor: a child starts cold: {obstacle}", file=sys.stderr)
+                _reap(pid)
+                return None
+            for descriptor in order.descriptors:
+                send_handle(channel, descriptor, None)
+            return pid
+
+
+def _inherit(order: _Order, changes: Mapping[str, str | None], channel: Connection) -> None:
+    for limit, values in order.limits.items():
+        resource.setrlimit(limit, values)
+    with channel:
+        for number in order.descriptors:
+            if (received := recv_handle(channel)) != number:
+                os.dup2(received, number)
+                os.close(received)
+    # One by one: setproctitle finds the command line by the variables that never moved.
+    for name, value in changes.items():
+        if value is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = value
+    os.sched_setaffinity(0, order.cpus)
+    internals.apply(changes)
+
+
+def lift(descriptor: int) -> int:
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _OUT_OF_THE_WAY)
+
+
+def _lifted(connection: Connection) -> Connection:
+    with connection:
+        return Connection(lift(connection.fileno()))
+
+
+def _reap(pid: int) -> None:
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)

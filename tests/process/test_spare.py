@@ -1,0 +1,209 @@
+"""The warm spare: the same server sooner, or else a cold start that costs nothing."""
+
+import json
+import os
+import sys
+
+import psutil
+import pytest
+
+from tests.harness import is_alive, wait_for
+
+
+@pytest.fixture(autouse=True)
+def with_spare(rig):
+    rig.install_package()
+    rig.environ["VLLM_SUPERVISOR_SPARE"] = "on"
+
+
+def spare_process(supervisor):
+    return next(p for p in supervisor.descendants() if "spare.program" in " ".join(p.cmdline()))
+
+
+def facts(rig, launch):
+    return json.loads((rig.folder / f"facts-{rig.launch(launch)['pids']['api']}").read_text())
+
+
+def crash_with_spare(rig, supervisor, mode="exit", launch=1):
+    supervisor.spare()
+    rig.set_mode(mode, launch)
+    return supervisor.serving(restarts=launch)
+
+
+def assert_fell_back(supervisor, reason, degraded=()):
+    status = supervisor.serving(restarts=1)
+    assert (status["failures_in_a_row"], status["degraded"]) == (1, list(degraded))
+    event = supervisor.event("cold_start")
+    assert event["reason"] == reason
+    assert supervisor.metric("spare_fallbacks_total", reason=reason) == 1
+    return event["detail"]
+
+
+def test_the_server_and_its_children_are_as_after_a_cold_start(rig):
+    late = {"GOMP_CPU_AFFINITY": str(max(os.sched_getaffinity(0))), "ANOTHER": "x"}
+    (rig.folder / "spawns").write_text(json.dumps(late))
+    words = ("nice", "env", "GIVEN=1", "vllm", "serve", "fake", "--port", rig.port, "--host")
+    supervisor = rig.start("run", "--", *words, "127.0.0.1")
+    cold_shape = psutil.Process(supervisor.serving()["engine_pid"]).as_dict(["name", "cmdline"])
+    api = psutil.Process(crash_with_spare(rig, supervisor)["engine_pid"])
+
+    cold, warm = facts(rig, 1), facts(rig, 2)
+    assert [process.pop("warm") for process in cold + warm] == [False] * 3 + [True] * 3
+    for before, child in zip(cold[1:], warm[1:], strict=True):
+        assert child["cpus"] == [int(late["GOMP_CPU_AFFINITY"])]  # OpenMP's part, on import.
+        child["cpus"] = before["cpus"]
+    assert warm == cold
+    assert {"name": api.name(), "cmdline": list(filter(None, api.cmdline()))} == cold_shape
+    wait_for(lambda: len(api.children()) == 2)  # The worker and Python's resource tracker.
+    assert supervisor.stdout.read_text().count("an import says hello") == 3 + 1
+    assert (rig.remains_of(1), supervisor.metric("spare_launches_total")) == ([], 1)
+
+
+def test_it_takes_degraded_arguments_and_everything_is_gone_after_a_stop(rig):
+    supervisor = rig.serve()
+    supervisor.serving()
+    usual_start = supervisor.metric("usual_start_seconds")
+    crash_with_spare(rig, supervisor, "device_fault")
+    assert "--no-async-scheduling" in rig.launch(2)["argv"]
+    assert supervisor.metric("usual_start_seconds") == usual_start
+    supervisor.spare()
+    assert "Spare       ready" in rig.command("status").stdout
+    assert (len(supervisor.events("spare_used")), supervisor.metric("spare_ready")) == (1, 1)
+    processes = supervisor.descendants()
+    supervisor.process.terminate()
+    assert (supervisor.exit_code(), rig.did("sigterm", 2), rig.remains_of(2)) == (0, True, [])
+    assert not any(is_alive(process.pid) for process in processes)
+
+
+def test_it_runs_a_module_with_a_config_file_on_a_unix_socket(rig):
+    rig.module.write_text(rig.module.read_text() + "if __name__ == '__main__': main()\n")
+    (rig.folder / "a.yaml").write_text("async-scheduling: true\n")
+    program = (sys.executable, "-u", "-m", "vllm.entrypoints.cli.main", "serve", "fake")
+    flags = ("--config", "a.yaml", "--port", rig.port, "--uds", rig.folder / "a.sock")
+    supervisor = rig.start("run", "--", *program, *flags, "--host", "127.0.0.1")
+    crash_with_spare(rig, supervisor, "device_fault")
+    crash_with_spare(rig, supervisor, launch=2)
+    assert "async-scheduling: true" not in rig.launch(3)["config"]
+    assert supervisor.metric("spare_launches_total") == 2
+
+
+def test_a_child_that_is_given_a_variable_too_late_starts_cold(rig):
+    (rig.folder / "spawns").write_text('{"READ_ON_IMPORT": "1"}')
+    supervisor = rig.serve()
+    crash_with_spare(rig, supervisor)
+    seen = [(process["warm"], process["read_on_import"]) for process in facts(rig, 2)]
+    assert seen == [(True, None), (False, "1"), (False, "1")]
+    assert "it is given READ_ON_IMPORT" in supervisor.stderr.read_text()
+
+
+def test_a_spare_that_is_not_ready_is_not_waited_for(rig):
+    (rig.folder / "import-blocks").touch()
+    supervisor = rig.serve()
+    supervisor.spare("preparing")
+    rig.set_mode("exit")
+    assert_fell_back(supervisor, "not_ready")
+
+
+def test_a_spare_that_dies_says_why_and_is_replaced(rig):
+    (rig.folder / "import-fails").touch()
+    supervisor = rig.serve()
+    assert "libcudart.so.12 is missing" in supervisor.event("spare_lost")["detail"]
+    (rig.folder / "import-fails").unlink()
+    assert supervisor.spare()["problem"] is None
+
+
+def test_a_dead_spare_means_a_cold_start(rig):
+    supervisor = rig.serve()
+    supervisor.spare()
+    spare = spare_process(supervisor)
+    spare.suspend()  # So that it dies only once the launch has begun to wait for it.
+    rig.set_mode("exit")
+    supervisor.event("relaunched")
+    spare.kill()
+    assert "signal 9" in assert_fell_back(supervisor, "dead")
+
+
+def test_a_step_that_changes_the_environment_means_a_cold_start(rig):
+    rule = "{name: odd, pattern: illegal memory, kind: device_fault, env: {CURE: '1'}}"
+    (rig.folder / "site.yaml").write_text(f"rules: [{rule}]\n")
+    supervisor = rig.serve("--supervisor-config=site.yaml")
+    crash_with_spare(rig, supervisor, "device_fault")
+    assert_fell_back(supervisor, "environment_changed", ["site_rule"])
+    crash_with_spare(rig, supervisor, launch=2)
+    assert (rig.launch(3)["environ"]["CURE"], supervisor.metric("spare_launches_total")) == ("1", 1)
+
+
+@pytest.mark.parametrize("changed", ["vllm-9.dist-info", "main.py"])
+def test_an_upgrade_means_a_cold_start(rig, changed):
+    supervisor = rig.serve()
+    supervisor.spare()
+    if changed == "main.py":
+        rig.module.write_text(rig.module.read_text() + "\n")
+    else:
+        (rig.packages / changed).mkdir()
+    rig.set_mode("exit")
+    assert changed in assert_fell_back(supervisor, "upgraded")
+
+
+@pytest.mark.parametrize("reason", ["device_initialised", "unknown_interpreter"])
+def test_where_no_spare_can_work_starts_are_cold(rig, reason):
+    if reason == "device_initialised":
+        (rig.folder / "import-touches-device").touch()
+    else:
+        rig.vllm.rename(rig.vllm.with_name("real"))
+        rig.install("vllm", '#!/bin/sh\nexec real "$@"\n')
+    supervisor = rig.serve()
+    assert supervisor.event("spare_lost")["reason"] == reason
+    rig.set_mode("exit")
+    assert_fell_back(supervisor, reason)
+
+
+def test_it_gives_way_when_memory_is_short(rig):
+    hook = "import os, types\ntry: import psutil\nexcept ImportError: pass\nelse: "
+    hook += "psutil.virtual_memory = lambda: types.SimpleNamespace"
+    hook += "(available=0 if os.path.exists('short') else 2**40)"
+    (rig.packages / "sitecustomize.py").write_text(hook)
+    supervisor = rig.serve()
+    supervisor.spare()
+    spare = spare_process(supervisor)
+    (rig.folder / "short").touch()
+    wait_for(lambda: not is_alive(spare.pid))
+    rig.set_mode("exit")
+    assert_fell_back(supervisor, "memory_short")
+
+
+def test_after_a_lack_of_host_memory_the_start_is_cold(rig):
+    words = rig.folder / "words"
+    words.write_text("(EngineCore pid=1) ERROR 01-02 03:04:05 [a.py:1] MemoryError\n")
+    rig.script({"last_words": str(words)})
+    supervisor = rig.serve()
+    assert crash_with_spare(rig, supervisor, "dead")["last_fault"]["kind"] == "host_memory"
+    assert supervisor.event("cold_start")["reason"] == "memory_short"
+
+
+@pytest.mark.parametrize("how", ["fails", "hangs"])
+def test_a_failed_launch_is_made_again_cold_and_costs_nothing(rig, how):
+    (rig.folder / f"warm-{how}").touch()
+    supervisor = rig.serve("--supervisor-startup-stall-timeout=5")
+    assert crash_with_spare(rig, supervisor)["last_fault"]["phase"] == "serving"
+    assert_fell_back(supervisor, "launch_failed")
+    if how == "fails":
+        crash_with_spare(rig, supervisor, launch=2)
+        assert "2 launches from a spare" in supervisor.event("spare_lost")["detail"]
+
+
+def test_the_fault_that_was_to_be_cured_is_not_blamed_on_the_spare(rig):
+    rig.script({}, {"start_error": "cuda", "cured_by": "PIECEWISE"})
+    supervisor = rig.serve()
+    supervisor.spare()
+    rig.set_mode("device_fault")
+    assert "piecewise_graphs" in supervisor.serving(restarts=2)["degraded"]
+    assert (rig.launches(), supervisor.event("cold_start")["reason"]) == (3, "not_ready")
+
+
+def test_it_does_not_outlive_a_killed_supervisor(rig):
+    supervisor = rig.serve()
+    supervisor.spare()
+    processes = supervisor.descendants()
+    supervisor.process.kill()
+    wait_for(lambda: not any(is_alive(process.pid) for process in processes))
