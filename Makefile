@@ -14,7 +14,7 @@ WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
 	--supervisor-proxy --supervisor-spare
 
-.PHONY: run test test-real test-deploy test-kills demo deploy-files lint capture-logs bench-diagnose bench-idle bench-proxy
+.PHONY: run test test-real test-deploy test-kills soak demo deploy-files lint capture-logs bench-diagnose bench-idle bench-proxy
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -40,6 +40,9 @@ test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
 test-kills: $(INSTALLED)
 	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)
 	FAULTS=50 $(BIN)/pytest tests/proxy/test_restarts.py -k crowd -rP $(ARGS)
+
+soak: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(BIN)/pytest tests/soak -rP $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--uds", "--api-key", "--ssl-certfile"):
     parser.add_argument(flag)
 parser.add_argument("--port", type=int)
+parser.add_argument("--with-worker", action="store_true")
 ARGS, _ = parser.parse_known_args()
 ERROR = {"error": {"message": "EngineCore encountered an issue.", "code": 500}}
 routes = web.RouteTableDef()
@@ -156,4 +157,6 @@ async def main():
     await asyncio.Event().wait()
 
 
+if ARGS.with_worker:  # As vLLM's do, it outlives the server.
+    os.posix_spawnp("sleep", ["VLLM::Worker", "3600"], os.environ, setsid=True)
 asyncio.run(main())

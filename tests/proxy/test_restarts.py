@@ -4,7 +4,6 @@ FAULTS sets how many the crowd lives through; `make test-kills` has 50.
 """
 
 import asyncio
-import itertools
 import json
 import os
 import random
@@ -12,62 +11,26 @@ import signal
 
 import pytest
 
-from tests.fake_vllm import generation
+from tests.proxy.crowd import BLOWS, LENIENT, Crowd, assert_answered, body_of
 from tests.streams import Received
 
 FAULTS = int(os.environ.get("FAULTS", 4))
-BLOWS = (signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGSTOP)
-LENIENT = (
-    "--supervisor-hang-timeout=2",
-    "--supervisor-max-hang-timeout=2",
-    "--supervisor-max-restarts=999",
-    "--supervisor-max-backoff=0.05",
-)
 SLOW = {"prompt": "Hi", "max_tokens": 150, "pace": 0.01, "stream": True, "tag": "slow"}
-
-
-def body_of(number, **more):
-    text = f"request {number}"
-    prompt = {"messages": [{"role": "user", "content": text}]} if number % 2 else {"prompt": text}
-    stop = {"stop": ["nearer, néa"]} if number % 3 == 0 else {}
-    return prompt | stop | {"max_tokens": 40, "pace": 0.01, "stream": number % 4 < 2} | more
-
-
-async def assert_answered(site, body):
-    reply, data = await site.ask(body)
-    assert reply.status == 200, data
-    if body["stream"]:
-        Received.parse(data).assert_is_one_answer()
-    text = Received.parse(data).text if body["stream"] else json.loads(data)["choices"][0]["text"]
-    assert text == generation.whole_text(body)
 
 
 @pytest.mark.timeout(60 + 15 * FAULTS)
 async def test_a_crowd_gets_whole_answers_through_crashes_and_hangs(site):
-    supervisor, chance = site.start(*LENIENT), random.Random(6)
-    numbers, answered, is_over = itertools.count(), [0] * 64, False
-
-    async def client(index):
-        while not is_over:
-            await assert_answered(site, body_of(next(numbers)))
-            answered[index] += 1
+    supervisor, crowd, chance = site.start(*LENIENT), Crowd(site, 64), random.Random(6)
 
     async def break_things():
-        nonlocal is_over
         for count in range(FAULTS):
-            # A request that was alone at three crashes in a row would be taken for their cause.
-            before = list(answered)
-            await site.until(lambda: all(map(int.__gt__, answered, before)))  # noqa: B023
+            await crowd.until_all_are_answered()
             await asyncio.sleep(chance.uniform(0, 0.4))
             site.strike(BLOWS[count % 4])
             await asyncio.to_thread(supervisor.serving, count + 1)
-        is_over = True
 
-    await asyncio.gather(break_things(), *map(client, range(64)))
-    fates = site.requests()
-    print(f"{sum(answered)} answers through {FAULTS} faults: {fates}")
-    assert (fates["failed"], fates["refused"], fates["waiting"]) == (0, 0, 0)
-    assert min(fates["replayed"], fates["resumed"]) > 0
+    await crowd.ask_during(break_things())
+    crowd.assert_lost_nothing()
 
 
 async def test_a_request_that_kills_the_engine_costs_three_restarts_and_no_rung(site):

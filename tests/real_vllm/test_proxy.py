@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from tests.harness import http, wait_for
@@ -65,16 +66,24 @@ def through_a_killed_worker(server):
     return customers, [future.exception() for future in asked]
 
 
+def shape_of(server):
+    api = psutil.Process(server.status()["engine_pid"])
+    family = [(p.name(), p.parent().name(), p.nice()) for p in api.children(recursive=True)]
+    return api.name(), list(filter(None, api.cmdline())), api.nice(), sorted(family)
+
+
 FLAGS = ("-O0", "--max-model-len=1024", "--served-model-name=small", "--api-key=a-key-for-tests")
 
 
-def test_with_the_proxy_no_client_notices(real_server):
+def test_with_the_proxy_no_client_notices_and_the_spare_is_the_same_server(real_server):
     def spell(ids):
         return http.post(f"http://127.0.0.1:{server.port}/detokenize", json={"tokens": ids}).json()[
             "prompt"
         ]
 
-    with real_server(*FLAGS, "--supervisor-proxy") as server:
+    with real_server(*FLAGS, "--supervisor-proxy", "--supervisor-spare") as server:
+        server.spare()
+        cold = shape_of(server)
         customers, errors = through_a_killed_worker(server)
         assert errors == [None] * 8
         for customer in customers:
@@ -83,6 +92,9 @@ def test_with_the_proxy_no_client_notices(real_server):
         assert len(prompts) == 2
         fates = server.status()["requests"]
         assert (fates["resumed"], fates["replayed"], fates["failed"]) == (6, 2, 0)
+
+        assert (server.metric("spare_launches_total"), shape_of(server)) == (1, cold)
+        assert b"starts cold" not in server.stderr.read_bytes()
 
 
 @pytest.mark.skipif(
