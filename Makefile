@@ -14,7 +14,8 @@ WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
 	--supervisor-proxy --supervisor-spare
 
-.PHONY: run test test-real test-deploy test-kills soak demo deploy-files lint capture-logs bench-diagnose bench-idle bench-proxy
+.PHONY: run test test-real test-deploy test-kills soak demo deploy-files lint capture-logs \
+	bench bench-diagnose bench-idle bench-proxy
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -56,14 +57,17 @@ deploy-files:
 capture-logs: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/python -m tests.real_vllm.capture_logs $(ARGS)
 
+bench: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(BIN)/python -m bench.recovery $(ARGS)
+
 bench-diagnose: $(INSTALLED)
-	$(BIN)/python scripts/bench_diagnose.py
+	$(BIN)/python -m bench.diagnose
 
 bench-idle: $(INSTALLED) $(CPU_INSTALLED)
-	$(WITH_CPU_VLLM) $(BIN)/python scripts/bench_idle.py $(ARGS)
+	$(WITH_CPU_VLLM) $(BIN)/python -m bench.idle $(ARGS)
 
 bench-proxy: $(INSTALLED) $(CPU_INSTALLED)
-	ulimit -n 8192; $(WITH_CPU_VLLM) $(BIN)/python scripts/bench_proxy.py $(ARGS)
+	ulimit -n 8192; $(WITH_CPU_VLLM) $(BIN)/python -m bench.proxy $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -12,9 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench.contenders import SUPERVISOR
+
 MB = 10**6
 FAILURE = (Path(__file__).parents[1] / "tests/logs/cuda-fault.log").read_text()
-OURS = str(Path(sys.executable).with_name("vllm-supervisor"))
 SEARCH = "Error|Exception|Traceback|out of memory"
 PLAIN_PYTHON = (
     f"import re, sys; s = re.compile({SEARCH.encode()!r}).search; "
@@ -90,7 +91,7 @@ def bench_logs(path: Path) -> None:
     for name, (filler, megabytes) in fillers.items():
         for size in (megabytes, 10 * megabytes):
             write_log(path, filler, size * MB)
-            seconds, memory, output = measure(OURS, "diagnose", "--json", path)
+            seconds, memory, output = measure(SUPERVISOR, "diagnose", "--json", path)
             if json.loads(output)["kind"] != "device_fault":
                 sys.exit(f"wrong diagnosis: {output}")
             peers = (("grep", "-cE", SEARCH), (sys.executable, "-c", PLAIN_PYTHON))
@@ -119,7 +120,7 @@ def bench_check(folder: Path, shards: int = 200, tensors: int = 500) -> None:
             file.truncate(file.tell() + 8192 * tensors)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text('{"model_type": "qwen3_moe"}')
-    seconds, memory, output = measure(OURS, "check", folder)
+    seconds, memory, output = measure(SUPERVISOR, "check", folder)
     print(f"\ncheck, {len(weight_map)} tensors: {seconds:.2f} s, {memory:.0f} MiB. {output}")
 
 

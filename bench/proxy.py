@@ -21,10 +21,10 @@ from typing import Any
 import aiohttp
 import psutil
 
+from bench.contenders import MODEL, PORT, SUPERVISOR
+from bench.processes import cpu_seconds
+
 ENGINE = Path(__file__).parents[1] / "tests/fake_vllm/streaming.py"
-SUPERVISOR = str(Path(sys.executable).with_name("vllm-supervisor"))
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PORT = 18400
 ROUNDS = 5
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -185,18 +185,13 @@ async def cpu(folder: Path) -> None:
             await load.streams(8, 8)
             print("| Streams | Chunks | Our CPU per chunk | The API server's | Ratio |")
             for count, tokens in ((1, 300), (8, 100), (32, 50)):
-                before = [_cpu_seconds(process) for process in (ours, api)]
+                before = [cpu_seconds(process) for process in (ours, api)]
                 chunks = await load.streams(count, tokens, ignore_eos=True)
                 us, it = (
-                    (_cpu_seconds(p) - then) / chunks * 1e6
+                    (cpu_seconds(p) - then) / chunks * 1e6
                     for p, then in zip((ours, api), before, strict=True)
                 )
                 print(f"| {count} | {chunks} | {us:.0f} µs | {it:.0f} µs | {us / it:.2f} |")
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    """Of all its threads, and finer than the clock ticks of /proc/PID/stat."""
-    return time.clock_gettime((~process.pid << 3) | 2)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The benchmarks. The Makefile runs each, and the docs give their results."""

@@ -1,0 +1,164 @@
+"""Puts a real vLLM through five faults under each supervisor, and times the way back.
+
+It prints the tables of docs/benchmark.md and rewrites their chart. A whole run takes 45 minutes.
+"""
+
+import argparse
+import asyncio
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from bench import contenders, processes, report
+from bench.clients import Clients, tokens_per_second
+from bench.contenders import Contender
+from bench.results import Results, Trial
+from bench.server import Server
+from tests.real_vllm import broken_models
+
+CHART = Path(__file__).parents[1] / "docs/benchmark.svg"
+IDLE_SECONDS, STREAMS_TIMED, TOKENS_BEFORE_THE_FAULT = 30, 5, 40
+
+
+def _worker(server: Server) -> psutil.Process:
+    return next(process for process in server.engine() if process.name().startswith("VLLM::Worker"))
+
+
+# Each finds its victim and returns the blow, so that the search is not timed.
+HEADLINE = "Worker killed"
+FAULTS: dict[str, Callable[[Server], Callable[[], None]]] = {
+    HEADLINE: lambda server: _worker(server).kill,
+    "API server killed": lambda server: server.engine()[0].kill,
+    "Worker frozen": lambda server: _worker(server).suspend,
+    "CUDA error that only eager cures": lambda server: server.cuda_fault.touch,
+}
+UNLOADABLE = "Checkpoint that can never load"
+
+
+class Bench:
+    def __init__(self, contender: Contender, results: Results) -> None:
+        self._contender = contender
+        self._results = results
+        self._server: Server | None = None
+
+    def try_fault(self, fault: str) -> Trial:
+        server = self._server or self._start()
+        if fault == HEADLINE and self._contender.has_spare:
+            self._time_streams("cold")
+        trial = self._record(fault, asyncio.run(self._strike(server, FAULTS[fault](server))))
+        if trial.next_token:
+            server.await_ready()
+            if fault == HEADLINE and not self._contender.is_stand_in:
+                self._time_streams("from the spare" if self._contender.has_spare else "cold")
+        # Ours remembers faults, and the others have nothing to forget.
+        if not trial.next_token or self._contender is contenders.OURS:
+            self.close()
+        return trial
+
+    def try_unloadable(self, model: Path) -> None:
+        self.close()
+        began = time.monotonic()
+        with closing(Server(self._contender, str(model))) as server:
+            self._record(UNLOADABLE, asyncio.run(self._follow(server, began, [], [])))
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def _start(self) -> Server:
+        self._server = server = Server(self._contender)
+        if delay := server.await_ready():
+            self._results.spare_delays.append(delay)
+        if not (self._contender.is_stand_in or self._contender.name in self._results.costs):
+            self._results.costs |= server.idle_costs(IDLE_SECONDS)
+        return server
+
+    def _time_streams(self, how: str) -> None:
+        rates = [asyncio.run(tokens_per_second()) for _ in range(1 + STREAMS_TIMED)]
+        self._results.rates[f"{self._contender.name}, {how}"] += rates[1:]
+
+    async def _strike(self, server: Server, blow: Callable[[], None]) -> Trial:
+        clients, engine = Clients(), server.engine()
+        if not await self._within_window(lambda: len(clients.tokens) >= TOKENS_BEFORE_THE_FAULT):
+            sys.exit("the engine does not answer")
+        began = time.monotonic()
+        blow()
+        trial = await self._follow(server, began, clients.tokens, engine)
+        await clients.finish(self._results.window if trial.next_token else 0)
+        if trial.next_token:
+            processes.kill(processes.alive(engine))
+        return trial._replace(lost=clients.lost)
+
+    async def _follow(
+        self, server: Server, began: float, tokens: list[float], engine: list[psutil.Process]
+    ) -> Trial:
+        def first(moments: Sequence[float], after: float | None) -> float | None:
+            since = (moment - began for moment in moments)
+            return None if after is None else next((s for s in since if s > after), None)
+
+        def relaunched() -> float | None:
+            return first(server.launches, after=first(server.detections, after=0))
+
+        # Tokens from before the relaunch were already on their way.
+        await self._within_window(lambda: first(tokens, relaunched()) or server.has_stopped)
+        next_token = first(tokens, relaunched())
+        return Trial(
+            detected=first(server.detections, after=0),
+            relaunched=relaunched(),
+            next_token=next_token,
+            stopped=time.monotonic() - began if server.has_stopped else None,
+            lost=0,
+            left=len(processes.alive(engine)) if relaunched() or server.has_stopped else 0,
+            wasted=sum(moment > began for moment in server.launches) - bool(next_token),
+        )
+
+    async def _within_window(self, condition: Callable[[], object]) -> bool:
+        deadline = time.monotonic() + self._results.window
+        while not (is_met := bool(condition())) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        return is_met
+
+    def _record(self, fault: str, trial: Trial) -> Trial:
+        self._results.trials[fault, self._contender.name].append(trial)
+        print(f"{self._contender.name}, {fault}: {trial}", file=sys.stderr)
+        return trial
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--window", type=float, default=120, help="seconds until 'never'")
+    parser.add_argument("--repeats", type=int, default=3, help="how often the worker is killed")
+    parser.add_argument("--only", default="", help="words of one fault; leaves the chart alone")
+    parser.add_argument("--peers", type=int, default=3, help="how many of the peers to run")
+    options = parser.parse_args()
+    faults = [fault for fault in (*FAULTS, UNLOADABLE) if options.only.lower() in fault.lower()]
+    if not faults:
+        parser.error(f"the faults are: {'; '.join([*FAULTS, UNLOADABLE])}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    results = Results(options.window)
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        unloadable = broken_models.mlx_style(Path(folder, "model"))
+        for contender in contenders.ALL[: 1 + options.peers]:
+            with closing(Bench(contender, results)) as bench:
+                for fault in faults:
+                    if fault == UNLOADABLE:
+                        bench.try_unloadable(unloadable)
+                        continue
+                    for _ in range(options.repeats if fault == HEADLINE else 1):
+                        if not bench.try_fault(fault).next_token:
+                            break
+    print(*report.tables(results), sep="\n")
+    if not options.only and 1 + options.peers >= len(contenders.ALL):
+        CHART.write_text(report.chart(results))
+
+
+if __name__ == "__main__":
+    main()
