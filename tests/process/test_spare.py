@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 
 import psutil
@@ -39,9 +40,16 @@ def assert_fell_back(supervisor, reason, degraded=()):
     return event["detail"]
 
 
-def test_the_server_and_its_children_are_as_after_a_cold_start(rig):
-    late = {"GOMP_CPU_AFFINITY": str(max(os.sched_getaffinity(0))), "ANOTHER": "x"}
-    (rig.folder / "spawns").write_text(json.dumps(late))
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("GOMP_CPU_AFFINITY", "{}"), ("KMP_AFFINITY", "granularity=fine,explicit,proclist=[{}]")],
+)
+def test_the_server_and_its_children_are_as_after_a_cold_start(rig, name, form):
+    cpu = max(os.sched_getaffinity(0))
+    (rig.folder / "spawns").write_text(json.dumps({name: form.format(cpu), "ANOTHER": "x"}))
+    prelude = "\nimport os; os.environ['READ_ON_IMPORT'] = 'site'\n"
+    rig.install("vllm", rig.vllm.read_text().replace("\n", prelude, 1))
+    (rig.folder / "random.py").write_text("raise SystemExit('from the working directory')")
     words = ("nice", "env", "GIVEN=1", "vllm", "serve", "fake", "--port", rig.port, "--host")
     supervisor = rig.start("run", "--", *words, "127.0.0.1")
     cold_shape = psutil.Process(supervisor.serving()["engine_pid"]).as_dict(["name", "cmdline"])
@@ -50,7 +58,7 @@ def test_the_server_and_its_children_are_as_after_a_cold_start(rig):
     cold, warm = facts(rig, 1), facts(rig, 2)
     assert [process.pop("warm") for process in cold + warm] == [False] * 3 + [True] * 3
     for before, child in zip(cold[1:], warm[1:], strict=True):
-        assert child["cpus"] == [int(late["GOMP_CPU_AFFINITY"])]  # OpenMP's part, on import.
+        assert child["cpus"] == [cpu]  # OpenMP's part, on import.
         child["cpus"] = before["cpus"]
     assert warm == cold
     assert {"name": api.name(), "cmdline": list(filter(None, api.cmdline()))} == cold_shape
@@ -96,6 +104,21 @@ def test_a_child_that_is_given_a_variable_too_late_starts_cold(rig):
     assert "it is given READ_ON_IMPORT" in supervisor.stderr.read_text()
 
 
+def test_an_import_that_starts_a_thread_leaves_the_children_cold_and_says_so(rig):
+    (rig.folder / "spawns").write_text("{}")
+    thread = "import threading\nthreading.Thread(None, signal.pause, 'Spy', daemon=True).start()"
+    rig.module.write_text(rig.module.read_text() + thread)
+    supervisor = rig.serve()
+    crash_with_spare(rig, supervisor)
+    assert [process["warm"] for process in facts(rig, 2)] == [True, False, False]
+    assert "has started the thread Spy" in supervisor.stderr.read_text()
+
+
+@pytest.mark.parametrize("flag", ["--supervisor-observe-only", "--supervisor-max-restarts=0"])
+def test_there_is_none_where_nothing_is_relaunched(rig, flag):
+    assert rig.serve(flag).serving()["spare"]["state"] == "off"
+
+
 def test_a_spare_that_is_not_ready_is_not_waited_for(rig):
     (rig.folder / "import-blocks").touch()
     supervisor = rig.serve()
@@ -123,6 +146,17 @@ def test_a_dead_spare_means_a_cold_start(rig):
     assert "signal 9" in assert_fell_back(supervisor, "dead")
 
 
+def test_a_stop_ends_a_spare_that_is_being_taken(rig):
+    supervisor = rig.serve()
+    supervisor.spare()
+    spare = spare_process(supervisor)
+    spare.suspend()
+    rig.set_mode("exit")
+    supervisor.event("relaunched")
+    supervisor.process.terminate()
+    assert (supervisor.exit_code(), is_alive(spare.pid), rig.launches()) == (0, False, 1)
+
+
 def test_a_step_that_changes_the_environment_means_a_cold_start(rig):
     rule = "{name: odd, pattern: illegal memory, kind: device_fault, env: {CURE: '1'}}"
     (rig.folder / "site.yaml").write_text(f"rules: [{rule}]\n")
@@ -133,12 +167,14 @@ def test_a_step_that_changes_the_environment_means_a_cold_start(rig):
     assert (rig.launch(3)["environ"]["CURE"], supervisor.metric("spare_launches_total")) == ("1", 1)
 
 
-@pytest.mark.parametrize("changed", ["vllm-9.dist-info", "main.py"])
+@pytest.mark.parametrize("changed", ["vllm-9.dist-info", "main.py", "bin/vllm"])
 def test_an_upgrade_means_a_cold_start(rig, changed):
     supervisor = rig.serve()
     supervisor.spare()
     if changed == "main.py":
         rig.module.write_text(rig.module.read_text() + "\n")
+    elif changed == "bin/vllm":  # As when a link to the environment is moved.
+        shutil.copy2(rig.vllm.rename(rig.folder / "old"), rig.vllm)
     else:
         (rig.packages / changed).mkdir()
     rig.set_mode("exit")
@@ -185,11 +221,26 @@ def test_after_a_lack_of_host_memory_the_start_is_cold(rig):
 def test_a_failed_launch_is_made_again_cold_and_costs_nothing(rig, how):
     (rig.folder / f"warm-{how}").touch()
     supervisor = rig.serve("--supervisor-startup-stall-timeout=5")
+    supervisor.serving()
+    usual_start = supervisor.metric("usual_start_seconds")
     assert crash_with_spare(rig, supervisor)["last_fault"]["phase"] == "serving"
     assert_fell_back(supervisor, "launch_failed")
+    assert supervisor.metric("usual_start_seconds") == usual_start
     if how == "fails":
         crash_with_spare(rig, supervisor, launch=2)
         assert "2 launches from a spare" in supervisor.event("spare_lost")["detail"]
+
+
+def test_failures_that_a_cold_start_shares_do_not_switch_the_spare_off(rig):
+    broken = {"start_error": "cuda"}
+    rig.script({}, broken, broken, {}, broken, broken, {})
+    supervisor = rig.serve()
+    for launch, restarts in ((1, 2), (4, 4)):
+        supervisor.spare()
+        rig.set_mode("exit", launch)
+        supervisor.serving(restarts=restarts)
+    assert supervisor.spare()["problem"] is None
+    assert supervisor.metric("spare_fallbacks_total", reason="launch_failed") == 2
 
 
 def test_the_fault_that_was_to_be_cured_is_not_blamed_on_the_spare(rig):

@@ -1,6 +1,7 @@
 """What happens to the lifecycle (events), and what it asks for in return (effects)."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.vocabulary import Culprit, Diagnosis, Drill, ExitCode, StartupPhase, Symptom
@@ -13,10 +14,17 @@ class Report:
     attempt: int
 
 
+class Start(Enum):
+    COLD = auto()
+    FROM_SPARE = auto()
+    COLD_AGAIN = auto()
+    """The launch from the spare had failed."""
+
+
 @dataclass(frozen=True)
 class Ready(Report):
     vllm_version: str | None = None
-    from_spare: bool = False
+    start: Start = Start.COLD
 
 
 @dataclass(frozen=True)

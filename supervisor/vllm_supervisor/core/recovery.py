@@ -15,6 +15,7 @@ from vllm_supervisor.core.events import (
     Hold,
     Launch,
     Ready,
+    Start,
     Wait,
 )
 from vllm_supervisor.core.life import Lifecycle, Move, Stage
@@ -48,7 +49,7 @@ def serve(life: Lifecycle, event: Ready, now: float) -> Move:
     life = _at_version(life, event.vllm_version)
     memory = life.memory if life.next_launch_differs else life.memory.served()
     # Alerts measure a start against this, and the next one may be cold.
-    if life.ready_at is None and not event.from_spare:
+    if life.ready_at is None and event.start is Start.COLD:
         memory = replace(memory, usual_start=round(now - life.launched_at, 1))
     life = replace(life, stage=Stage.SERVING, memory=memory, drill=None)
     life = replace(life, ready_at=now, counted_until=now)

@@ -12,7 +12,7 @@ from vllm_supervisor.client import Client
 from vllm_supervisor.command.access import behind_proxy
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.command.target import Protocol, Target
-from vllm_supervisor.core.events import Clear, Diagnosed, DrillMissed, OutputJudged, Ready
+from vllm_supervisor.core.events import Clear, Diagnosed, DrillMissed, OutputJudged, Ready, Start
 from vllm_supervisor.core.spare import stall_timeout
 from vllm_supervisor.core.startup import StartupClock, Usage
 from vllm_supervisor.daemon import drain, unprobed
@@ -43,10 +43,13 @@ _ROLL_CALL_EVERY_WHILE_STARTING = 2.0
 
 
 class Attempt:
-    def __init__(self, services: Services, number: int, command: Command) -> None:
+    def __init__(
+        self, services: Services, number: int, command: Command, start: Start = Start.COLD
+    ) -> None:
         self._services = services
         self._job = services.job
         self._number = number
+        self._way = start
         self._command = (
             behind_proxy(command, self._job.target.uds or "") if services.proxy else command
         )
@@ -188,6 +191,7 @@ class Attempt:
         if may_use_spare:
             self._spare = await services.standby.take(command, argv[len(command.program) :])
         if spare := self._spare:
+            self._way = Start.FROM_SPARE
             self._engine, stdout, stderr = keep(closing(spare)).engine, spare.stdout, spare.stderr
         else:
             stdout, stderr = keep(closing(Tap())), keep(closing(Tap()))
@@ -207,9 +211,8 @@ class Attempt:
         self._roll_call.set()
         if self._spare:
             self._spare.dismiss_templates()
-        from_spare = self._spare is not None
-        self._services.standby.engine_serves(self._command, from_spare)
-        self._services.post(Ready(self._number, self._pulse.version, from_spare))
+        self._services.standby.engine_serves(self._command, self._way)
+        self._services.post(Ready(self._number, self._pulse.version, self._way))
 
     async def _call_the_roll(self) -> NoReturn:
         take = partial(roster.take, self._engine.keeper_pid, self._job.target.uds)

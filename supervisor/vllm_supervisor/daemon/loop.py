@@ -23,6 +23,7 @@ from vllm_supervisor.core.events import (
     Hold,
     Inject,
     Launch,
+    Start,
     StopAsked,
     Task,
     Wait,
@@ -172,7 +173,7 @@ class Daemon:
         self._services.standby.launch_failed(f"{failure.kind}: {failure.root_cause}")
         if await attempt.clear(Clear()):
             return symptom
-        self._attempt = Attempt(self._services, number, command)
+        self._attempt = Attempt(self._services, number, command, Start.COLD_AGAIN)
         await self._prepare(number)
         return await self._attempt.run()
 

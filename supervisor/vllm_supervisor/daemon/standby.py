@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from vllm_supervisor.command.recognise import Command
+from vllm_supervisor.core.events import Start
 from vllm_supervisor.core.spare import MOST_FAILED_LAUNCHES, ROOM_TO_KEEP, ROOM_TO_PREPARE
 from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.host import memory
@@ -27,7 +28,7 @@ _NO_INTERPRETER = Refusal(
     Fallback.UNKNOWN_INTERPRETER,
     "the command does not show its Python; name the `vllm` in your environment's bin folder",
 )
-_FOR_GOOD = {Fallback.DEVICE_INITIALISED, Fallback.UNKNOWN_INTERPRETER, Fallback.LAUNCH_FAILED}
+_NOT_RETRIED = {Fallback.DEVICE_INITIALISED, Fallback.UNKNOWN_INTERPRETER, Fallback.LAUNCH_FAILED}
 
 
 class Standby:
@@ -44,15 +45,16 @@ class Standby:
         self._failed_launches = 0
         tally.state = SpareState.NONE if job.has_spare else SpareState.OFF
 
-    def engine_serves(self, command: Command, from_spare: bool) -> None:
-        if from_spare:
+    def engine_serves(self, command: Command, start: Start) -> None:
+        if start is Start.FROM_SPARE:
             self._failed_launches = 0
+        elif start is Start.COLD_AGAIN:  # Only now is it clear that the spare was to blame.
+            self._failed_launches += 1
         if self._job.has_spare and not self._tending:
             self._command = command
             self._tending = asyncio.create_task(self._tend())
 
     def launch_failed(self, cause: str) -> None:
-        self._failed_launches += 1
         self._fall_back(Refusal(Fallback.LAUNCH_FAILED, f"the spare's launch failed with {cause}"))
 
     def free_memory(self) -> None:
@@ -64,7 +66,8 @@ class Standby:
             return None
         refusal, spare = self._lack, self._spare
         self._stop_tending()
-        if (command.program, command.environ) != (self._command.program, self._command.environ):
+        prepared_for = (self._command.program, self._command.environ)
+        if spare and (command.program, command.environ) != prepared_for:
             refusal = Refusal(Fallback.ENVIRONMENT_CHANGED, "a step changes the environment")
         if spare and not refusal:
             promotion = spare.promote(arguments, self._job.target.uds)
@@ -97,7 +100,7 @@ class Standby:
             if refusal.detail != told:
                 detail = f"no spare: {refusal.detail}"
                 log.warning("spare_lost", detail=detail, reason=refusal.reason)
-            if refusal.reason in _FOR_GOOD:
+            if refusal.reason in _NOT_RETRIED:
                 return
             await asyncio.sleep(wait)
             wait = min(2 * wait, _LAST_RETRY)

@@ -16,10 +16,12 @@ from vllm_supervisor.host.output import Tap
 from vllm_supervisor.vocabulary import Fallback
 from vllm_supervisor.waiting import first_of
 
-# Only the package's own folder comes from our path, which may belong to another Python.
+# Only the package's own folder comes from our path, which may belong to another Python. Nothing
+# comes from the working directory, which -c puts first.
 _BOOT = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import vllm_supervisor; del sys.path[0]; "
-    "from vllm_supervisor.spare.program import main; main(sys.argv[2:-1])"
+    "import sys; path = sys.path[:]; sys.path[:] = [sys.argv[1], *filter(None, path)]; "
+    "import vllm_supervisor; del sys.path[0]; from vllm_supervisor.spare.program import main; "
+    "sys.path[:] = path; main(sys.argv[2:-1])"
 )
 _ROOM_FOR_STEPS = 1024
 _LONGEST_LAST_WORDS = 4096

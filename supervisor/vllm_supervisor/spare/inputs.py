@@ -1,16 +1,20 @@
 """What the imports depended on. Once any of it changes, they are not what a cold start gets."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_READ_AT_EXEC = ("LD_LIBRARY_PATH", "MALLOC_", "PYTHON")
+# Read by the loader, the interpreter or a driver, where the recorder does not see it.
+_READ_UNSEEN = re.compile(r"LD_LIBRARY_PATH|MALLOC_|PYTHON|ZE_AFFINITY_MASK|\w+_VISIBLE_DEVICES")
 
 
 class Inputs:
-    def __init__(self) -> None:
+    def __init__(self, script: str | None) -> None:
+        # By the path as given, which leads elsewhere once a link to the environment has moved.
+        self._script = {script: _stamp(script)} if script else {}
         self._variables: set[str] = set()
         self._packages = _packages()
         self._files: dict[str, tuple[int, ...]] = {}
@@ -35,7 +39,8 @@ class Inputs:
     def changed_on_disk(self) -> str | None:
         if names := self._packages ^ _packages():
             return min(names)
-        return next((path for path, stamp in self._files.items() if _stamp(path) != stamp), None)
+        stamps = self._script | self._files
+        return next((path for path, stamp in stamps.items() if _stamp(path) != stamp), None)
 
     def missed(self, changes: Mapping[str, str | None]) -> set[str]:
         """The variables among these that come too late for a process that has done its imports."""
@@ -45,7 +50,7 @@ class Inputs:
             libraries = preload.replace(":", " ").split()
             if not all(f" {os.path.realpath(library)}\n" in loaded for library in libraries):
                 missed.add("LD_PRELOAD")
-        return missed | {name for name in changes if name.startswith(_READ_AT_EXEC)}
+        return missed | {name for name in changes if _READ_UNSEEN.match(name)}
 
 
 def _imported_files() -> set[str]:
@@ -68,4 +73,4 @@ def _stamp(path: str) -> tuple[int, ...]:
         status = Path(path).stat()
     except OSError:
         return ()
-    return (status.st_size, status.st_mtime_ns)
+    return (status.st_ino, status.st_size, status.st_mtime_ns)

@@ -1,5 +1,6 @@
 """All that the spare assumes of vLLM and PyTorch. A module that has moved is merely not warm."""
 
+import ctypes
 import os
 import re
 import sys
@@ -25,9 +26,11 @@ _CPU_WORKER_MODULES = (
 )
 # Opened by a runtime that starts up, and not by a management library such as NVML.
 _DEVICE = re.compile(r"/dev/(?:nvidia-uvm|kfd|neuron\d+|davinci\d+|accel.*|vfio/\d+)")
-_CPU_LISTS = ("GOMP_CPU_AFFINITY", "OMP_PLACES")
+_CPU_LISTS = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES")
 
-APPLIED_LATE = frozenset({"OMP_NUM_THREADS", "TORCHINDUCTOR_CPP_DYNAMIC_THREADS", *_CPU_LISTS})
+APPLIED_LATE = frozenset(
+    {"OMP_NUM_THREADS", "KMP_BLOCKTIME", "TORCHINDUCTOR_CPP_DYNAMIC_THREADS", *_CPU_LISTS}
+)
 """Variables that vLLM gives its children, that are read on import, and that `apply` makes good."""
 
 
@@ -61,6 +64,8 @@ def apply(changed: Iterable[str]) -> None:
             os.sched_setaffinity(0, cpus)
     if (threads := late.get("OMP_NUM_THREADS")) and "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(int(threads))
+    with suppress(KeyError, ValueError, AttributeError):  # Intel's OpenMP, if it is preloaded.
+        ctypes.CDLL(None).kmp_set_blocktime(int(late["KMP_BLOCKTIME"]))
     inductor = sys.modules.get("torch._inductor.config")
     if inductor and (dynamic := late.get("TORCHINDUCTOR_CPP_DYNAMIC_THREADS")):
         inductor.cpp.dynamic_threads = dynamic == "1"

@@ -11,7 +11,6 @@ import json
 import os
 import runpy
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -44,19 +43,20 @@ class _Daemon:
 def main(words: list[str]) -> None:
     """`words` are the path of a script, or -m and a module."""
     daemon, program, is_module = _Daemon(), words[-1], len(words) > 1
-    if not is_module and sys.path[0] == "":
-        sys.path[0] = str(Path(program).resolve().parent)
+    if sys.path[0] == "":
+        sys.path[0] = str(Path.cwd() if is_module else Path(program).resolve().parent)
     sys.argv = [program]
 
-    inputs = Inputs()
-    _warm(inputs, internals.import_for_server)
+    def import_for_server() -> None:
+        if not is_module:  # As for a spawned child. A site's script may prepare the imports.
+            runpy.run_path(program, run_name="__mp_main__")
+        internals.import_for_server()
+
+    inputs = Inputs(script=None if is_module else program)
+    _warm(inputs, import_for_server)
     if device := internals.device_in_use():
         daemon.refuse(Fallback.DEVICE_INITIALISED, f"importing vLLM has initialised {device}")
-    # A thread would not survive the fork, and might leave a lock behind.
-    if threading.active_count() == 1:
-        Template(inputs, daemon.descriptor).fork(
-            lambda: _warm(inputs, internals.import_for_children)
-        )
+    Template(inputs, daemon.descriptor).fork(lambda: _warm(inputs, internals.import_for_children))
     daemon.say()
 
     launch = daemon.hear()

@@ -53,9 +53,14 @@ class Template:
 
     def fork(self, prepare: Callable[[], None]) -> None:
         """Returns once the template has prepared itself, or died of it."""
-        link = self._fork(prepare)
-        with suppress(EOFError):
-            link.recv()
+        # A thread would not survive the fork, and might leave a lock behind.
+        if threads := [t.name for t in threading.enumerate() if t is not threading.main_thread()]:
+            _say(f"the children start cold: an import has started the thread {threads[0]}")
+            return
+        try:
+            self._fork(prepare).recv()
+        except EOFError:
+            _say("the children start cold: their imports have failed ahead of time")
 
     def _fork(self, prepare: Callable[[], None]) -> Connection:
         ours, theirs = map(_lifted, Pipe())
@@ -94,6 +99,7 @@ class Template:
     def _become_child(self, channel: Connection) -> NoReturn:
         order: _Order = channel.recv()
         names = {*self._environ, *order.environ}
+        # The template's own imports set variables too. Those stay, and are no change if given.
         changes = {
             name: value
             for name in names
@@ -156,7 +162,7 @@ class _Spawner:
             pid: int = channel.recv()
             channel.send(order)
             if obstacle := channel.recv():
-                print(f"vllm-supervisor: a child starts cold: {obstacle}", file=sys.stderr)
+                _say(f"a child starts cold: {obstacle}")
                 _reap(pid)
                 return None
             for descriptor in order.descriptors:
@@ -194,3 +200,7 @@ def _lifted(connection: Connection) -> Connection:
 def _reap(pid: int) -> None:
     with suppress(ChildProcessError):
         os.waitpid(pid, 0)
+
+
+def _say(news: str) -> None:
+    print(f"vllm-supervisor: {news}", file=sys.stderr)
