@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PORT = 18400
 SUPERVISOR = str(Path(sys.executable).with_name("vllm-supervisor"))
 

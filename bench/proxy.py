@@ -21,8 +21,9 @@ from typing import Any
 import aiohttp
 import psutil
 
-from bench.contenders import MODEL, PORT, SUPERVISOR
+from bench.contenders import PORT, SUPERVISOR
 from bench.processes import cpu_seconds
+from tests.real_vllm.broken_models import MODEL
 
 ENGINE = Path(__file__).parents[1] / "tests/fake_vllm/streaming.py"
 ROUNDS = 5

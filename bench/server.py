@@ -17,7 +17,8 @@ import httpx
 import psutil
 
 from bench import processes
-from bench.contenders import MODEL, PORT, Contender
+from bench.contenders import PORT, Contender
+from tests.real_vllm.broken_models import MODEL
 
 URL = f"http://127.0.0.1:{PORT}"
 _FLAGS = f"--host 127.0.0.1 --port {PORT} --max-model-len 1024 -O0"

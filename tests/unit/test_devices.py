@@ -36,7 +36,7 @@ def test_memory_counts_as_back_within_a_margin(free, is_held):
     ("kind", "xids", "expected"),
     [
         (Kind.DEVICE_FAULT, [13, 79], Kind.HARDWARE_FAULT),
-        *((Kind.DEVICE_FAULT, [xid], Kind.DEVICE_FAULT) for xid in (13, 31, 43)),
+        *((Kind.DEVICE_FAULT, [xid], Kind.DEVICE_FAULT) for xid in (13, 31, 43, 69, 109)),
         (Kind.ENGINE_CRASH, [31], Kind.DEVICE_FAULT),
         (Kind.ENGINE_CRASH, [45], Kind.ENGINE_CRASH),
         (Kind.GPU_OOM, [43], Kind.GPU_OOM),

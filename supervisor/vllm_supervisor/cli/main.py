@@ -4,7 +4,6 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 
 from vllm_supervisor import __version__
@@ -35,14 +34,14 @@ _COMMANDS = ("serve", "run", "diagnose", "check", *_ASKING)
 _UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main() -> int:
     _open_standard_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log may say more than the locale can.
         sys.stdout.reconfigure(errors="backslashreplace")
     for name in _UNWANTED_MODULES:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _dispatch(sys.argv[1:])
     except UsageError as error:
         print(f"vllm-supervisor: {printable(redact(str(error)))}", file=sys.stderr)
         return error.exit_code

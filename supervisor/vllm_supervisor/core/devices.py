@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.diagnosis.explain import plain
-from vllm_supervisor.diagnosis.rules.device import HARDWARE_XIDS
+from vllm_supervisor.diagnosis.rules.device import APPLICATION_XIDS, HARDWARE_XIDS
 from vllm_supervisor.vocabulary import Diagnosis, Kind
 
 GIB = 2**30
 FALLEN_OFF_THE_BUS = 79
-_APPLICATION_XIDS = (13, 31, 43)
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def with_xids(found: Diagnosis, xids: Sequence[int]) -> Diagnosis:
         return found
     says = f"The driver reported Xid {xids[0]}."
     is_unexplained = found.kind in {Kind.ENGINE_CRASH, Kind.ENGINE_HANG}
-    if is_unexplained and "exception" not in found.facts and set(xids) & set(_APPLICATION_XIDS):
+    if is_unexplained and "exception" not in found.facts and set(xids) & set(APPLICATION_XIDS):
         fault = plain(Kind.DEVICE_FAULT, found.phase, found.root_cause, found.line)
         found = replace(fault, facts=found.facts)
     return replace(found, explanation=f"{found.explanation} {says}")

@@ -36,6 +36,10 @@ class Stage(Enum):
             return State.BACKOFF
         return State.__members__.get(self.name, State.STOPPING)
 
+    @property
+    def is_leaving(self) -> bool:
+        return self in {Stage.DRAINING, Stage.LEAVING, Stage.STOPPED}
+
 
 @dataclass(frozen=True)
 class Lifecycle:

@@ -56,7 +56,7 @@ class Memory:
     failed_trials: int = 0
     vllm_version: str | None = None
     usual_start: float = 0.0
-    """Seconds that the last start took."""
+    """Seconds that the last cold start took."""
 
     def __post_init__(self) -> None:
         counts = (self.failures, self.stable_for, self.failed_trials, self.usual_start)

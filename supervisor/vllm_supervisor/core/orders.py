@@ -20,12 +20,10 @@ from vllm_supervisor.core.events import (
 from vllm_supervisor.core.life import Lifecycle, Move, Stage
 from vllm_supervisor.vocabulary import ExitCode, Reason
 
-_ON_THE_WAY_OUT = frozenset({Stage.DRAINING, Stage.LEAVING, Stage.STOPPED})
-
 
 def objection(life: Lifecycle, order: Order) -> str | None:
     """Why an order cannot be carried out."""
-    if life.stage in _ON_THE_WAY_OUT or (life.stage is Stage.FAILED and not life.stays):
+    if life.stage.is_leaving or (life.stage is Stage.FAILED and not life.stays):
         return "the supervisor is stopping"
     if isinstance(order, ResetAsked) and life.policy.observe_only:
         return "observe-only is on, so the stored steps are neither used nor changed"

@@ -37,7 +37,7 @@ _LIMITS: dict[Step, tuple[Flag, type]] = {
     Step.LOWER_UTILIZATION: (flags.GPU_MEMORY_UTILIZATION, float),
     Step.SHORTER_CONTEXT: (flags.MAX_MODEL_LEN, int),
 }
-_CACHES = {
+CACHES = {
     "VLLM_CACHE_ROOT": "vllm",
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
@@ -86,7 +86,7 @@ def _apply(command: Command, change: Change, rules: Sequence[SiteRule]) -> Comma
     if arguments is None:
         return command
     if step is Step.FRESH_COMPILE_CACHE:
-        return command.with_environ({name: f"{value}/{sub}" for name, sub in _CACHES.items()})
+        return command.with_environ({name: f"{value}/{sub}" for name, sub in CACHES.items()})
     if step is Step.SITE_RULE:
         rule = next(rule for rule in rules if change_by(rule) == change)
         return replace(command.with_environ(rule.env), arguments=arguments.with_words(rule.flags))

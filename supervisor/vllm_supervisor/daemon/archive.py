@@ -52,7 +52,7 @@ class Archive:
         self._writer = files.Writer(self._complain)
 
     async def open(self) -> None:
-        """Raises TakenError if another supervisor has the folder."""
+        """Raises UsageError if another supervisor has the folder."""
         if (found := await within(_OPEN_TIMEOUT, in_thread(self._inherit))) is None:
             return self._complain(OSError("the disk does not answer"))
         self._key, self.memory = found.stored.key, found.stored.memory

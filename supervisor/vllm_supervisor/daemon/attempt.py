@@ -17,8 +17,9 @@ from vllm_supervisor.core.spare import stall_timeout
 from vllm_supervisor.core.startup import StartupClock, Usage
 from vllm_supervisor.daemon import drain, unprobed
 from vllm_supervisor.daemon.inquest import hold_inquest
-from vllm_supervisor.daemon.pulse import Pulse, Ticker
+from vllm_supervisor.daemon.pulse import Pulse
 from vllm_supervisor.daemon.services import Services
+from vllm_supervisor.daemon.ticker import Ticker
 from vllm_supervisor.daemon.watch import Watch
 from vllm_supervisor.host import roster, tree, vitals
 from vllm_supervisor.host.engine import Engine

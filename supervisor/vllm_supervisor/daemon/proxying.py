@@ -16,7 +16,6 @@ from vllm_supervisor.report.board import Board, EngineView
 from vllm_supervisor.vocabulary import Culprit, Outcome, Reason, Transition
 from vllm_supervisor.waiting import within
 
-_LEAVING = {Stage.DRAINING, Stage.LEAVING, Stage.STOPPED}
 _LOOK_EVERY = 0.02
 _LAST_ANSWERS_TAKE = 1.0
 
@@ -63,7 +62,7 @@ class Proxy:
             self.gate.open()
         elif life.stage is Stage.FAILED:
             self.gate.shut("The engine has failed, and is not being restarted.")
-        elif life.stage in _LEAVING:
+        elif life.stage.is_leaving:
             self.gate.shut("The server is stopping.")
         elif transition.symptom:
             self.culprit = self.gate.close(None if transition.drill else transition)

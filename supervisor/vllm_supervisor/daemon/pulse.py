@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from vllm_supervisor.core.stopwatch import Stopwatch
 from vllm_supervisor.daemon.backlog import Backlog
 from vllm_supervisor.daemon.job import Job
 from vllm_supervisor.diagnosis.reader import LogReader
@@ -103,15 +102,3 @@ class Pulse:
             if wait <= 0:
                 return self._backlog.catch_up()
             await asyncio.sleep(wait)
-
-
-class Ticker:
-    def __init__(self, every: float) -> None:
-        self._every = every
-        self._clock = asyncio.get_running_loop().time
-        self._stopwatch = Stopwatch(self._clock(), longest_lap=4 * every)
-
-    async def tick(self) -> float:
-        """Wait, and return the witnessed time since the tick before."""
-        await asyncio.sleep(self._every)
-        return self._stopwatch.lap(self._clock())

@@ -12,8 +12,9 @@ from typing import NoReturn
 from vllm_supervisor.core.hang import Silence
 from vllm_supervisor.core.nonsense import is_degenerate
 from vllm_supervisor.core.proof import SIGNS_OF_LIFE, ProbeJudge
-from vllm_supervisor.daemon.pulse import Pulse, Ticker
+from vllm_supervisor.daemon.pulse import Pulse
 from vllm_supervisor.daemon.services import Services
+from vllm_supervisor.daemon.ticker import Ticker
 from vllm_supervisor.host import vitals
 from vllm_supervisor.host.probes import Prober
 from vllm_supervisor.report.log import log

@@ -10,7 +10,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from vllm_supervisor.diagnosis.explain import LONGEST_CAUSE, plain
-from vllm_supervisor.diagnosis.shapes import PACKED_BITS, USE_ANOTHER_CHECKPOINT
+from vllm_supervisor.diagnosis.shapes import (
+    PACKED_BITS,
+    PARALLELISM_WILL_NOT_HELP,
+    USE_ANOTHER_CHECKPOINT,
+)
 from vllm_supervisor.vocabulary import Diagnosis, Kind, Phase
 
 _INTEGER_TYPES = {"U8", "I8", "U16", "I16", "U32", "I32"}
@@ -106,7 +110,7 @@ def _packing(inventory: Inventory) -> Diagnosis | None:
             f"These are {packed} packed in uint32: {'' if is_sure else 'most likely '}an MLX "
             "checkpoint for Apple hardware, which vLLM cannot load.",
             USE_ANOTHER_CHECKPOINT,
-            "Changing --tensor-parallel-size will not help.",
+            PARALLELISM_WILL_NOT_HELP,
         )
     return finding(
         Kind.WEIGHT_MISMATCH,

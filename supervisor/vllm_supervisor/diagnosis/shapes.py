@@ -13,7 +13,7 @@ PACKED_BITS = (2, 3, 4, 5, 6, 8)
 USE_ANOTHER_CHECKPOINT = (
     "Use the original checkpoint, or an AWQ, GPTQ, FP8 or NVFP4 one made for vLLM."
 )
-_PARALLELISM_WILL_NOT_HELP = "Changing --tensor-parallel-size will not help."
+PARALLELISM_WILL_NOT_HELP = "Changing --tensor-parallel-size will not help."
 
 _NUMBER = r"([1-9]\d{0,11})"
 _NARROW = re.compile(
@@ -57,7 +57,7 @@ def _packed(expected: int, found: int, facts: Facts) -> Account | None:
             (
                 f"Use a vLLM build that supports {quantization} for this layer on this device, or "
                 "a checkpoint in another format.",
-                _PARALLELISM_WILL_NOT_HELP,
+                PARALLELISM_WILL_NOT_HELP,
             ),
         )
     if ratio == Fraction(1, 2):
@@ -73,14 +73,14 @@ def _packed(expected: int, found: int, facts: Facts) -> Account | None:
             return (
                 f"{seen}. {found}/{expected} is {bits}/32, which fits {bits}-bit weights packed in "
                 "uint32, as in an MLX checkpoint. It also fits a config.json of another model.",
-                ("Run `vllm-supervisor check MODEL` to tell which.", _PARALLELISM_WILL_NOT_HELP),
+                ("Run `vllm-supervisor check MODEL` to tell which.", PARALLELISM_WILL_NOT_HELP),
             )
         verdict = "as the model's name confirms" if is_named else "most likely"
         return (
             f"{seen}. {found}/{expected} is {bits}/32, which fits {bits}-bit weights packed in "
             f"uint32. That is, {verdict}, an MLX checkpoint for Apple hardware, "
             "which vLLM cannot load.",
-            (USE_ANOTHER_CHECKPOINT, _PARALLELISM_WILL_NOT_HELP),
+            (USE_ANOTHER_CHECKPOINT, PARALLELISM_WILL_NOT_HELP),
         )
     return None
 
@@ -95,13 +95,13 @@ def _transposed(sizes: re.Match[str], error: Error, facts: Facts) -> Account | N
     )
     is_mamba = any("mamba" in frame for frame in error.frames)
     if not (is_mamba and facts.get("platform") == "rocm"):
-        return says, ("Try an official build of vLLM.", _PARALLELISM_WILL_NOT_HELP)
+        return says, ("Try an official build of vLLM.", PARALLELISM_WILL_NOT_HELP)
     return (
         f"{says} For Mamba weights on ROCm, that is known from the Hygon DCU build.",
         (
             "On a Hygon DCU, set VLLM_USE_NN=0 and TRITON_MOVE_LOAD_TOFRONT_DOT=0. "
             "Its users report "
             "that Qwen3-Next needs both; this is not confirmed.",
-            _PARALLELISM_WILL_NOT_HELP,
+            PARALLELISM_WILL_NOT_HELP,
         ),
     )

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from vllm_supervisor.diagnosis.checkpoint import Inventory, finding, judge
 from vllm_supervisor.diagnosis.explain import plain
-from vllm_supervisor.host.safetensors import BadFileError, open_regular, read_header, read_json
+from vllm_supervisor.host.reading import BadFileError, open_regular
+from vllm_supervisor.host.safetensors import read_header, read_json
 from vllm_supervisor.vocabulary import Diagnosis, Kind
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?")

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_supervisor.host.safetensors import BadFileError, open_regular
+from vllm_supervisor.host.reading import BadFileError, open_regular
 
 _LONGEST_TAIL = 4000
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from vllm_supervisor.host.safetensors import BadFileError, open_regular
+from vllm_supervisor.host.reading import BadFileError, open_regular
 
 T = TypeVar("T")
 

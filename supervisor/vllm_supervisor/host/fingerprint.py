@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_supervisor.command import flags
 from vllm_supervisor.command.recognise import Command
 from vllm_supervisor.host.folder import digest
-from vllm_supervisor.host.safetensors import BadFileError, open_regular
+from vllm_supervisor.host.reading import BadFileError, open_regular
 from vllm_supervisor.text import redact
 
 # Display controllers, processing accelerators, and the class of Neuron devices.

@@ -18,10 +18,6 @@ SYSTEM_ROOT = Path("/var/lib/vllm-supervisor")
 """Where the systemd unit keeps its state."""
 
 
-class TakenError(UsageError):
-    pass
-
-
 def state_root(setting: str | None, environ: Mapping[str, str]) -> Path:
     # systemd separates several folders by colons.
     given = setting or environ.get("STATE_DIRECTORY", "").partition(":")[0]
@@ -98,7 +94,7 @@ class Folder:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             holder = os.pread(descriptor, 16, 0).decode(errors="replace").strip() or "unknown"
-            raise TakenError(
+            raise UsageError(
                 f"another supervisor (pid {holder}) already has {self.path}; stop it, "
                 "or give this one another --port or state-dir"
             ) from None

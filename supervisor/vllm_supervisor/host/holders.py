@@ -10,7 +10,7 @@ from vllm_supervisor.command.target import Target
 
 _ACCELERATOR = re.compile(r"/dev/(?:(?:nvidia|neuron|davinci|accel(?:/accel)?|vfio/)\d+|kfd)")
 _HOSTS_OWN_NAMESPACE = "pid:[4026531836]"
-_MOST_HOLDERS = 8
+MOST_HOLDERS = 8
 
 
 def of_address(target: Target) -> list[str]:
@@ -24,13 +24,13 @@ def of_address(target: Target) -> list[str]:
                 if c.laddr[1:] == (target.address.port,) and c.status == psutil.CONN_LISTEN
             ]
         unseen = "a process of another user or container"
-        return sorted({_name(c.pid) if c.pid else unseen for c in found})[:_MOST_HOLDERS]
+        return sorted({_name(c.pid) if c.pid else unseen for c in found})[:MOST_HOLDERS]
     return []
 
 
 def of_accelerators() -> list[str]:
     """Whoever has a device file open, among the processes that we may look at."""
-    return [_name(pid) for pid in psutil.pids() if _holds_accelerator(pid)][:_MOST_HOLDERS]
+    return [_name(pid) for pid in psutil.pids() if _holds_accelerator(pid)][:MOST_HOLDERS]
 
 
 def name_of_host_pid(pid: int) -> str:

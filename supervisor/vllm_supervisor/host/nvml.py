@@ -16,9 +16,7 @@ import psutil
 
 from vllm_supervisor.core.devices import GIB, Device
 from vllm_supervisor.host.children import Child, Children, own_python
-from vllm_supervisor.host.holders import name_of_host_pid
-
-_MOST_HOLDERS = 8
+from vllm_supervisor.host.holders import MOST_HOLDERS, name_of_host_pid
 
 
 def _helper(mode: str) -> list[str]:
@@ -79,7 +77,7 @@ def _device(found: dict[str, Any]) -> Device:
     largest = sorted(found.pop("processes", ()), key=lambda process: -(process[1] or 0))
     holders = (
         name_of_host_pid(pid) + (f" with {size / GIB:.1f} GiB" if size else "")
-        for pid, size in largest[:_MOST_HOLDERS]
+        for pid, size in largest[:MOST_HOLDERS]
     )
     device = Device(**found, holders=tuple(holders))
     if not device.is_unified:

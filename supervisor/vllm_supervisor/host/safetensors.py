@@ -2,17 +2,13 @@
 
 import json
 import os
-import stat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+from vllm_supervisor.host.reading import BadFileError, open_regular
 
 LARGEST_HEADER = 100_000_000
 """The format's own limit."""
-_LFS_POINTER = b"version https://git-lfs"
-
-
-class BadFileError(Exception):
-    """The message completes a sentence that begins with the file's name."""
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -45,22 +41,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if len(data) > LARGEST_HEADER:
         raise BadFileError("is larger than 100 MB")
     return _parse(data, "is not a JSON object")
-
-
-def open_regular(path: Path) -> BinaryIO:
-    """Open a file of the checkpoint, unless it only stands in for one."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # A FIFO would block for ever.
-            raise BadFileError("is not a regular file")
-        file = path.open("rb")
-    except FileNotFoundError:
-        raise BadFileError("is a broken link" if path.is_symlink() else "is missing") from None
-    except (OSError, ValueError) as error:
-        raise BadFileError(f"cannot be read: {getattr(error, 'strerror', error)}") from None
-    if os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER:
-        file.close()
-        raise BadFileError("is a Git LFS pointer, not the file itself")
-    return file
 
 
 def _parse(data: bytes, complaint: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import psutil
 
 from vllm_supervisor.command.target import Target
 from vllm_supervisor.core.startup import Usage
+from vllm_supervisor.core.steps import CACHES
 from vllm_supervisor.host import tree
 from vllm_supervisor.host.leftovers import bound_sockets
 
@@ -20,14 +21,7 @@ _COMPILER = re.compile(
     r"nvcc|cicc|cudafe\+\+|ptxas.*|fatbinary|nvlink|tileiras|ninja|cc1(?:plus)?|[gc]\+\+|g?cc|l?ld"
     r"|ld\.\w+|hipcc.*|(?:amd)?clang.*|neuronx-cc|walrus_driver|bisheng.*|ccec|icpx|ocloc"
 )
-_CACHE_VARIABLES = (
-    "VLLM_CACHE_ROOT",
-    "TRITON_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "FLASHINFER_WORKSPACE_BASE",
-    "DG_JIT_CACHE_DIR",
-    "CUDA_CACHE_PATH",
-)
+_CACHE_VARIABLES = (*CACHES, "DG_JIT_CACHE_DIR", "CUDA_CACHE_PATH")
 _HOME_CACHES = (".triton", ".cache/flashinfer", ".cache/vllm", ".deep_gemm", ".aiter", ".nv")
 _FOLDERS_PER_CACHE = 2000
 

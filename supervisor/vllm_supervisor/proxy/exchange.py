@@ -13,7 +13,7 @@ from vllm_supervisor.proxy.passing import copy_reply, refusal_response, response
 from vllm_supervisor.proxy.upstream import BREAKS, Upstream, end_to_end
 from vllm_supervisor.relay import asking
 from vllm_supervisor.relay.events import DONE, KEEP_ALIVE, RefusalError
-from vllm_supervisor.relay.stream import ChoiceStream, PlainStream, cannot_continue
+from vllm_supervisor.relay.stream import ABORTED, ChoiceStream, PlainStream, cannot_continue
 from vllm_supervisor.report.traffic import Traffic
 from vllm_supervisor.vocabulary import Fate
 from vllm_supervisor.waiting import within
@@ -132,7 +132,7 @@ class Exchange:
         body = await reply.read() if is_small else b""
         if reply.status >= 500:
             await self._unless_engine_lost()
-        elif b'"finish_reason":"abort"' in body:
+        elif ABORTED in body:
             await self._unless_engine_lost(patience=_DYING_TAKES)
         elif reply.ok and self._asking.fingerprint:
             self._shared.traffic.deliveries += 1

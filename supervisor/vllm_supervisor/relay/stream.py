@@ -14,6 +14,7 @@ from vllm_supervisor.relay.events import DONE, RefusalError, Splitter, event
 from vllm_supervisor.relay.seam import Seam, Stops
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+ABORTED = b'"finish_reason":"abort"'
 _ERRORS = (b'data: {"error"', b"event: error", b"event: response.failed")
 _IDENTITY = ("id", "object", "created", "model")
 _DEFAULT_LENGTH = 16
@@ -44,7 +45,7 @@ class PlainStream:
         out = b""
         while self._events and not self.is_done:
             raw = self._events[0]
-            self.is_broken = raw.startswith(_ERRORS) or b'"finish_reason":"abort"' in raw
+            self.is_broken = raw.startswith(_ERRORS) or ABORTED in raw
             if self.is_broken:
                 break
             out += self._take(self._events.popleft())

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+from vllm_supervisor.diagnosis.records import SUPERVISOR
 from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.text import printable, redact
 from vllm_supervisor.vocabulary import Action, Reason, State, Transition
@@ -60,7 +61,7 @@ def log_transition(transition: Transition) -> None:
 
 def _sign(_: object, __: str, event: EventDict) -> EventDict:
     """Our lines share a stream with the engine's, which may be JSON too."""
-    return {"logger": "vllm-supervisor", **event}
+    return {"logger": SUPERVISOR, **event}
 
 
 def _render_for_people(_: object, __: str, event: EventDict) -> str:

@@ -88,7 +88,7 @@ class _BoardCollector(Collector):
         for name, meaning, value in (
             ("unready_seconds", "Since the engine last served.", board.unready_for),
             ("starting_seconds", "The age of a start in progress.", board.starting_for),
-            ("usual_start_seconds", "How long the last start took.", life.memory.usual_start),
+            ("usual_start_seconds", "How long the last cold start took.", life.memory.usual_start),
             ("consecutive_failures", "What counts against max-restarts.", life.memory.failures),
             ("held_requests", "Requests that wait in the proxy.", board.traffic.held()),
             ("spare_ready", "1 while a spare waits.", board.spares.state is SpareState.READY),

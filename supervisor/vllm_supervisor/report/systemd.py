@@ -6,7 +6,6 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
-from vllm_supervisor.core.life import Stage
 from vllm_supervisor.report.board import Board
 from vllm_supervisor.text import printable, redact
 
@@ -14,7 +13,6 @@ VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 _BEAT_EVERY = 2.0
 _EXTENSION_USEC = 30 * 10**6
-_LEAVING = {Stage.DRAINING, Stage.LEAVING, Stage.STOPPED}
 _LONGEST_STATUS = 300
 
 
@@ -40,7 +38,7 @@ class Notifier:
         lines = ["WATCHDOG=1", f"STATUS={self._status()}"]
         # Our own clocks end a start that stalls and a stop that drags, and they know more.
         lines.append("READY=1" if self._board.ready else f"EXTEND_TIMEOUT_USEC={_EXTENSION_USEC}")
-        if self._board.life.stage in _LEAVING:
+        if self._board.life.stage.is_leaving:
             lines.append("STOPPING=1")
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)

@@ -3,15 +3,20 @@
 from vllm_supervisor.diagnosis.rules.rule import Rule, Weight, any_of, innermost
 from vllm_supervisor.vocabulary import Kind
 
-# Memory, bus, NVLink and firmware Xids. 13, 31 and 43 are an application's.
+APPLICATION_XIDS = (13, 31, 43, 69, 109)
+# Memory, bus, NVLink and firmware Xids.
 HARDWARE_XIDS = (48, 62, 64, 74, 79, 95, 119, 120, 140, *range(143, 151), 154)
-_XID = r"NVRM: Xid \([^)]*\): "
+
+
+def _xid(numbers: tuple[int, ...]) -> str:
+    return rf"NVRM: Xid \([^)]*\): (?:{'|'.join(map(str, numbers))})\b"
+
 
 HARDWARE = (
     Rule(
         Kind.HARDWARE_FAULT,
         any_of(
-            rf"{_XID}(?:{'|'.join(map(str, HARDWARE_XIDS))})\b",
+            _xid(HARDWARE_XIDS),
             r"SXid \([^)]*\): \d+, (?:Fatal|Severity 1)",
             r"NVRM:.{0,80}fallen off the bus",
             r"amdgpu.{0,80}uncorrectable hardware error",
@@ -62,7 +67,7 @@ FAULTS = (
         ),
         bare=True,
     ),
-    Rule(Kind.DEVICE_FAULT, rf"{_XID}(?:13|31|43|69|109)\b", bare=True, weight=Weight.VAGUE),
+    Rule(Kind.DEVICE_FAULT, _xid(APPLICATION_XIDS), bare=True, weight=Weight.VAGUE),
 )
 
 GRAPHS = (

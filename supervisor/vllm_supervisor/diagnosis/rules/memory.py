@@ -13,6 +13,7 @@ _DEVICE_OOM = any_of(
     r"Failed to CUDA calloc|Failed to allocate.{0,60}(?:device|Neuron) memory|NRT_RESOURCE",
     r"Memory_Allocation_Failure|PT_DEVMEM Allocation failed",
 )
+_SHM_IS_FULL = "/dev/shm has too little room for the memory that vLLM's processes share."
 _SHM_ADVICE = (
     "Docker: run with --ipc=host, or --shm-size=16g.",
     "Kubernetes: mount an emptyDir with medium: Memory at /dev/shm.",
@@ -70,7 +71,7 @@ RULES = (
         ),
         bare=True,
         curable=False,
-        says="/dev/shm has too little room for the memory that vLLM's processes share.",
+        says=_SHM_IS_FULL,
         advice=_SHM_ADVICE,
     ),
     Rule(
@@ -78,7 +79,7 @@ RULES = (
         r"No space left on device",
         frames=r"shared_memory\.py|shm_broadcast\.py|multiprocessing/synchronize\.py",
         curable=False,
-        says="/dev/shm has too little room for the memory that vLLM's processes share.",
+        says=_SHM_IS_FULL,
         advice=_SHM_ADVICE,
     ),
     Rule(
