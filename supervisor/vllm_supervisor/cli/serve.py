@@ -1,6 +1,5 @@
 """The `serve` and `run` commands."""
 
-import asyncio
 import os
 
 from vllm_supervisor import settings
@@ -11,6 +10,7 @@ from vllm_supervisor.host.installation import find_vllm, require_program
 from vllm_supervisor.host.output import Console
 from vllm_supervisor.report.log import configure, log
 from vllm_supervisor.vocabulary import ExitCode, UsageError
+from vllm_supervisor.waiting import new_event_loop
 
 _FLUSH_TIMEOUT = 1.0
 
@@ -56,7 +56,7 @@ def _supervise(job: Job) -> int:
     configure(console.stderr.write_event, as_json, job.secrets)
 
     try:
-        code = asyncio.new_event_loop().run_until_complete(supervise(job, console))
+        code = new_event_loop().run_until_complete(supervise(job, console))
     except UsageError:
         raise
     except Exception:
