@@ -29,7 +29,7 @@ async def within(seconds: float, work: Awaitable[T]) -> T | None:
         await asyncio.wait([task], timeout=max(seconds, 0))
         return task.result() if task.done() else None
     finally:
-        task.cancel()
+        _abandon(task)
 
 
 async def first_of(*work: Coroutine[Any, Any, T]) -> T:
@@ -40,7 +40,7 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
         return next(task for task in tasks if task.done()).result()
     finally:
         for task in tasks:
-            task.cancel()
+            _abandon(task)
 
 
 async def in_thread(call: Callable[[], T]) -> T:
@@ -59,3 +59,9 @@ async def in_thread(call: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def _abandon(task: asyncio.Future[T]) -> None:
+    """Work can fail on its way out, as a request does whose peer has died. Nobody needs to know."""
+    task.cancel()
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())

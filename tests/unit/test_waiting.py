@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import socket
 import threading
 from contextlib import closing
@@ -49,3 +50,22 @@ def test_a_read_that_is_cancelled_as_its_answer_arrives_is_no_error(caplog):
     with closing(new_event_loop()) as loop:
         loop.run_until_complete(race())
     assert [record.exc_info[0] for record in caplog.records] == [ValueError]
+
+
+@pytest.mark.parametrize(
+    "give_up", [lambda work: within(0, work), lambda work: first_of(work, asyncio.sleep(0))]
+)
+async def test_work_that_fails_as_it_is_cancelled_is_no_error(give_up, caplog):
+    ended = asyncio.Event()
+
+    async def work():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+            raise ConnectionResetError
+
+    await give_up(work())
+    await ended.wait()
+    gc.collect()
+    assert caplog.records == []
