@@ -58,6 +58,8 @@ class Supervisor:
         self.start(**options)
 
     def start(self, **options):
+        for path in (self.stdout, self.stderr):  # An earlier supervisor may still write to them.
+            path.unlink(missing_ok=True)
         with self.stdout.open("wb") as stdout, self.stderr.open("wb") as stderr:
             options = {"stdout": stdout, "stderr": stderr, "start_new_session": True} | options
             self.process = subprocess.Popen(self._argv, **self._place, **options)
