@@ -82,7 +82,9 @@ def test_a_drill_recovers_and_counts_as_no_fault(rig, kind):
     supervisor.serving()
     result = json.loads(rig.command("drill", kind, "--yes", "--json").stdout)
     assert (result["outcome"], rig.finished_incident()["drill"]) == ("recovered", kind)
-    assert (1.5 if kind == "hang" else 0) <= result["detected_after"] < result["recovered_after"]
+    # The timeout runs from the last progress, which can be a little before the drill began.
+    least = 0.75 if kind == "hang" else 0
+    assert least <= result["detected_after"] < result["recovered_after"]
     assert supervisor.metric("faults_total", kind=f"engine_{kind}", phase="serving") == 0
     assert (supervisor.metric("drills_total", kind=kind), rig.remains_of(1)) == (1, [])
 
