@@ -98,9 +98,22 @@ class Supervisor:
         return self.until(state="serving", restarts=restarts)
 
     def spare(self, state="ready"):
+        return self._part_in_state("spare", state)
+
+    def standby(self, state="ready"):
+        return self._part_in_state("standby", state)
+
+    def replicas(self, count):
+        def are_ready():
+            replicas = self.status().get("failover", {}).get("replicas", ())
+            return sum(replica["ready"] for replica in replicas) == count
+
+        wait_for(are_ready, self.patience, every=self.patience / 1000)
+
+    def _part_in_state(self, name, state):
         def reached():
-            spare = self.status().get("spare", {})
-            return spare if spare.get("state") == state else None
+            part = self.status().get(name, {})
+            return part if part.get("state") == state else None
 
         return wait_for(reached, self.patience, every=self.patience / 1000)
 

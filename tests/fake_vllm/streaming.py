@@ -36,13 +36,14 @@ for flag in ("--uds", "--api-key", "--ssl-certfile"):
     parser.add_argument(flag)
 parser.add_argument("--lora-modules", nargs="*", default=[])
 parser.add_argument("--port", type=int)
+parser.add_argument("--device-gib", type=int)
 parser.add_argument("--with-worker", action="store_true")
 parser.add_argument("--with-metrics", action="store_true")
 parser.add_argument("--shutdown-timeout", type=int, default=0)
 ARGS, _ = parser.parse_known_args()
 ERROR = {"error": {"message": "EngineCore encountered an issue.", "code": 500}}
 SHUTDOWN = "[shutdown] API server: shutdown triggered"
-routes = web.RouteTableDef()
+routes, dev_routes = web.RouteTableDef(), web.RouteTableDef()
 only_slot = asyncio.Lock()
 has_fate = asyncio.Event()
 fate = None
@@ -133,7 +134,32 @@ async def health(request):
 
 @routes.get("/v1/models")
 async def models(request):
-    return web.json_response({"data": [{"id": name} for name in ["fake", *sorted(loras)]]})
+    cards = [{"id": "fake", "root": sys.argv[2]}, *({"id": name} for name in sorted(loras))]
+    return web.json_response({"data": cards})
+
+
+@dev_routes.post("/{action:sleep|wake_up}")
+async def change_sleep(request):
+    action = request.match_info["action"]
+    if Path(os.environ["FAKE_VLLM"], f"cannot-{action}").exists():  # noqa: ASYNC240
+        return web.json_response(ERROR, status=500)
+    note(action)
+    counters["asleep"] = action == "sleep"
+    hold_device_memory()
+    return web.json_response({})
+
+
+@dev_routes.get("/is_sleeping")
+async def is_sleeping(request):
+    return web.json_response({"is_sleeping": bool(counters["asleep"])})
+
+
+def hold_device_memory():
+    """The scripted NVML counts this against the first device, for as long as we are alive."""
+    if ARGS.device_gib:
+        draft = Path(os.environ["FAKE_VLLM"], f"draft-{os.getpid()}")
+        draft.write_text(str(2 if counters["asleep"] else ARGS.device_gib))
+        draft.rename(draft.with_name(f"holds-{os.getpid()}"))
 
 
 @routes.get("/metrics")
@@ -196,7 +222,7 @@ async def change_lora(request):
 @routes.post("/v1/responses")
 async def generate(request):
     body = json.loads(await request.content.read())
-    if counters["stopping"]:
+    if counters["stopping"] or counters["asleep"]:
         return web.json_response(ERROR, status=503)
     if "tag" in body:
         note(f"began {body['tag']}")
@@ -299,7 +325,8 @@ async def main():
     for number in (signal.SIGUSR2, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     app = web.Application(middlewares=[guard])
-    app.add_routes(routes)
+    app.add_routes([*routes, *(dev_routes if "VLLM_SERVER_DEV_MODE" in os.environ else ())])
+    hold_device_memory()
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False)
     await runner.setup()
     while Path(os.environ["FAKE_VLLM"], "loading").exists():  # noqa: ASYNC110, ASYNC240

@@ -17,6 +17,8 @@ ENGINE = Path(__file__).parents[1] / "fake_vllm" / "streaming.py"
 class Site:
     """The real supervisor with its proxy, over the scripted engine that generates."""
 
+    engine = ENGINE
+
     def __init__(self, rig, session):
         self.rig, self.session, self.tls = rig, session, True
         self.url = f"http://127.0.0.1:{rig.port}"

@@ -7,7 +7,7 @@ from tests.simulation.invariants import ViolationError
 from tests.simulation.world import World
 from vllm_supervisor.model.settings import Settings
 
-FEATURES = ("proxy", "spare")
+FEATURES = ("proxy", "spare", "standby", "failover")
 SHORT_TIMELINE = 30
 
 
@@ -18,12 +18,13 @@ def check(scenario, lines=SHORT_TIMELINE):
         return _report(world, world.error, lines)
     if not world.invariants.is_cured:
         return None
-    for feature in (name for name in FEATURES if getattr(scenario.settings, name)):
+    for feature in (name for name in FEATURES if scenario.without(name) != scenario):
         plain = World(scenario.without(feature)).run()
         if plain.error:
             return _report(plain, plain.error, lines)
         restarts, without = world.invariants.restarts, plain.invariants.restarts
-        if plain.invariants.is_cured and restarts > without:
+        renewals = feature in {"proxy", "standby"} and scenario.settings.standby != "off"
+        if plain.invariants.is_cured and restarts > without + renewals:
             violation = f"the cure took {restarts} restarts with the {feature}, {without} without"
             return _report(world, ViolationError(violation), lines)
     return None

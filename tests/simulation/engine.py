@@ -29,8 +29,12 @@ class Failure:
 
 
 class Engine:
-    def __init__(self, world, argv, from_spare):
+    def __init__(self, world, argv, from_spare, slot=None):
         self.argv = argv
+        self.slot = slot
+        """It is None for a replica."""
+        self.is_standing_by = False
+        """True while the supervisor keeps it asleep."""
         self.from_spare = from_spare
         self.launched_at = now()
         self.ready_at = None
@@ -42,9 +46,11 @@ class Engine:
         self.has_generated = asyncio.Event()
         self._decoding = Decoding(0)
         self._world = world
-        self._faults = [fault for fault in world.scenario.faults if not fault.is_cured_on(argv)]
+        # A replica has the faults that a request brings along, and no others.
+        faults = [fault for fault in world.scenario.faults if slot is not None or fault.prompt]
+        self._faults = [fault for fault in faults if not fault.is_cured_on(argv)]
         self._computes = asyncio.Event()
-        self._requests = {}
+        self._requests, self._tasks = {}, {}
         self._tokens = 0
         self._call_later = asyncio.get_running_loop().call_later
 
@@ -77,18 +83,20 @@ class Engine:
     def speed_sample(self):
         return Sample({}, decoding=self._decoding)
 
-    async def complete(self, request, first_token, on_tokens):
+    async def complete(self, request, first_token, on_tokens, owner=None):
         """Generate an answer from this token on. Return False if the connection breaks."""
         if self.ready_at is None or self.exited.is_set():
             return False
         task = self._world.start(self._generate(request, first_token, on_tokens))
-        self._requests[task] = request
+        self._world.invariants.request_sent(self)
+        self._requests[task], self._tasks[owner] = request, task
         try:
             await asyncio.wait([task])
             return not task.cancelled()
         finally:
             task.cancel()
             del self._requests[task]
+            self._tasks.pop(owner, None)
 
     def enter(self, condition):
         """Begin a slow period, or end it with None."""
@@ -105,15 +113,22 @@ class Engine:
             self._world.spent_faults.add(fault)
         in_flight = frozenset(r.prompt for task, r in self._requests.items() if not task.done())
         self.failure, self.condition = Failure(fault, now(), prompt, in_flight), None
-        self._world.note(f"engine: {fault.kind}" + (f", set off by {prompt}" if prompt else ""))
+        name = "a replica" if self.slot is None else f"engine {self.slot}"
+        self._world.note(f"{name}: {fault.kind}" + (f", set off by {prompt}" if prompt else ""))
+        self._world.invariants.engine_failed(self, self._world.replicas)
         self._computes.clear()
         self.ignores_probes.set()
         self._world.first_start_ended.set()
         if fault.kind is not FaultKind.ENGINE_HANG:
             self.end()
 
-    def cut_requests(self):
-        for task in self._requests:
+    @property
+    def has_requests(self):
+        return bool(self._requests)
+
+    def cut_requests(self, owners=None):
+        chosen = [task for owner, task in self._tasks.items() if owner in (owners or ())]
+        for task in self._requests if owners is None else chosen:
             task.cancel()
 
     def end(self):

@@ -4,10 +4,10 @@ from tests.simulation.clock import now
 from tests.simulation.engine import speed_ratio_of
 from tests.simulation.scenario import COMMAND, HOUR, NEVER_ANSWERED_BY_A_STEP, SHOWS_STEP
 from vllm_supervisor.core.machine.events import SpeedMeasured
-from vllm_supervisor.core.machine.table import TABLE, Decision, Drop
+from vllm_supervisor.core.machine.table import TABLE, Drop, Dropped
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.faults import FaultKind
-from vllm_supervisor.model.names import Reason
+from vllm_supervisor.model.names import Reason, StandbyState, State
 from vllm_supervisor.report.cure import cure_of
 
 _WHAT_IS_SERVED = COMMAND[:7]
@@ -34,6 +34,9 @@ class Invariants:
         self._refused_at = {}
         self._serving_faults = []
         self._launch_record = None
+        self._being_ended = set()
+        self._standby_faults = 0
+        self._in_flight_at_faults, self._has_broken_a_replica = set(), set()
         self._has_served = False
         self._has_paused = False
         self._pinned = set()
@@ -46,29 +49,35 @@ class Invariants:
         self._refused_at.clear()
         self._has_served = False
 
-    def operator_asked_to_end(self, engine):
-        self._may_be_ended.add(engine)
+    def operator_asked_to_end(self, engines):
+        self._may_be_ended.update(engines)
 
     def pin_changed(self, step, is_pinned):
         self._has_pinned |= is_pinned
         (self._pinned.add if is_pinned else self._pinned.discard)(step)
 
-    def machine_stepped(self, before, event, result):
-        if not isinstance(result, Decision):
+    def service_stepped(self, before, event, result):
+        if isinstance(result, Dropped):
             return require(result.why is not Drop.ILLEGAL, f"an illegal event: {result.detail}")
+        after = result[-1].service
         if isinstance(event, SpeedMeasured):
-            self._check_cost(result.instance)
-        targets = {before.substate, *TABLE[before.substate][type(event)].targets}
-        return require(result.instance.substate in targets, "a transition is not in the table")
+            self._check_cost(after.primary)
+        if after.has_standby:
+            return None
+        old = before.primary.substate
+        targets = {old, *TABLE[old][type(event)].targets}
+        return require(after.primary.substate in targets, "a transition is not in the table")
 
-    def transition_made(self, transition, engine):
+    def transition_made(self, transition, engine, service):
         require(transition.detail, "a decision gives no reason")
-        self._has_served |= transition.reason is Reason.READY
+        self._has_served |= transition.state is State.SERVING
+        self._check_standby(transition, engine, service)
         self._has_paused |= transition.reason is Reason.PAUSED
         self.restarts += transition.reason is Reason.RELAUNCHED and not self.is_cured
         if transition.reason in _LAUNCHES:
             self._launch_record = transition
-            require(self._pinned <= set(transition.steps), "a launch lacks a pinned step")
+            (launched,) = (each for each in service.engines if each.launch == transition.launch)
+            require(self._pinned <= set(launched.steps), "a launch lacks a pinned step")
         if transition.reason is Reason.RESET:
             self._pinned.clear()
         if transition.reason is Reason.STEP_WITHDRAWN:
@@ -81,8 +90,12 @@ class Invariants:
         if transition.poison_request:
             self._check_refusal(transition.poison_request.fingerprint, engine)
 
-    def engine_launched(self, argv, earlier):
-        require(all(engine.exited.is_set() for engine in earlier), "two engines overlap")
+    def engine_launched(self, argv, slot, earlier):
+        for other in (engine for engine in earlier if not engine.exited.is_set()):
+            require(other.slot != slot, "two launches of one engine overlap")
+            is_starting = other.ready_at is None and other.is_healthy
+            require(not is_starting or other in self._being_ended, "two engines start at once")
+            require(self._scenario.has_room or other.is_standing_by, "a launch has no room")
         require(argv[:7] == _WHAT_IS_SERVED, "the model, its dtype or its context has changed")
         for step in self._settings.forbid_steps:
             require(not SHOWS_STEP[step](argv), f"the forbidden step {step} was taken")
@@ -93,8 +106,31 @@ class Invariants:
             require(is_explained, "a step answers a fault that none cures")
             require(not self._settings.observe_only, "observe-only has changed a flag")
 
+    def engine_woken(self, engine, engines):
+        is_alone = all(other is engine or other.exited.is_set() for other in engines)
+        require(is_alone, "a standby was woken beside another engine")
+
     def engine_ended(self, engine):
-        require(not engine.is_healthy or engine in self._may_be_ended, "a healthy engine was ended")
+        may_end = engine in self._may_be_ended or engine in self._being_ended
+        require(not engine.is_healthy or may_end, "a healthy engine was ended")
+
+    def engine_failed(self, engine, replicas):
+        """With one poison request and no other fault, it is the only thing that breaks replicas."""
+        others = replicas.engines.values()
+        if engine.slot is None and self._scenario.is_simple and self._has_struck(engine):
+            require(any(other.is_healthy for other in others), "one request broke every replica")
+            is_first = engine.failure.prompt not in self._has_broken_a_replica
+            require(is_first, "one request broke two replicas")
+            self._has_broken_a_replica.add(engine.failure.prompt)
+        elif engine.slot is not None:
+            self._in_flight_at_faults |= engine.failure.in_flight
+
+    def request_sent(self, engine):
+        require(not engine.is_standing_by, "a request went to a sleeping standby")
+
+    def request_forwarded(self, routing, opened_at):
+        is_needed = routing.endpoint is None or routing.is_stalled or now() - opened_at < 0.1
+        require(is_needed, "a request left although the engine serves")
 
     def engine_completed(self, engine, request):
         self._completed.add((request.prompt, engine.argv))
@@ -156,6 +192,9 @@ class Invariants:
     def restarted_after_the_cure(self, supervisor):
         (fault,), instance, engine = self._scenario.faults, supervisor.instance, supervisor.engine
         require(engine.works and fault.is_cured_on(engine.argv), "a planned start lost the cure")
+        if self._settings.standby == "awake" and self._scenario.has_room:
+            is_ready = supervisor.service.standby_state is StandbyState.READY
+            require(is_ready, "the standby was not renewed")
         require(not instance.history.unhelpful, "a planned start kept steps that did not help")
         has_failed = instance.history.failed_trials > 0
         require(has_failed == bool(fault.also_needs), "a planned start tried without the cure")
@@ -174,6 +213,21 @@ class Invariants:
     def _has_completed(self, prompt):
         """The rest of a resumed answer can be too short to set off the fault."""
         return any(prompt == completed for completed, _ in self._completed)
+
+    def _has_struck(self, replica):
+        """A request that had never been here at a fault could not be known as a suspect."""
+        return replica.failure.prompt in self._in_flight_at_faults
+
+    def _check_standby(self, transition, engine, service):
+        if transition.reason is Reason.STANDBY_ENDED and engine:
+            self._being_ended.add(engine)
+            may_cut = engine in self._may_be_ended or not engine.has_requests
+            require(may_cut, "a standby was ended while it had requests")
+        if transition.reason is Reason.GAVE_UP:
+            require(service.active is None, "the supervisor gave up while an engine served")
+        if transition.reason is Reason.STANDBY_FAILED and self._must_recover:
+            self._standby_faults += not self.is_cured
+            require(self._standby_faults <= 1, "one fault crashed the standby twice")
 
     def _check_cost(self, instance):
         if cost := instance.cost:

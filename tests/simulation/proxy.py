@@ -21,7 +21,7 @@ class Proxy:
     def __init__(self, world, supervisor):
         self._world = world
         self._supervisor = supervisor
-        self._routing = Routing.first(supervisor.instance)
+        self._routing = Routing.first(supervisor.service)
         self.dispatcher = Dispatcher(world.scenario.settings, self._routing, self._perform)
         self._loop = asyncio.get_running_loop()
         self._closed = asyncio.Event()
@@ -29,22 +29,24 @@ class Proxy:
         self._wakeups = {}
         self.errors = 0
         self._timer = self._control = None
+        self._replicas = world.replicas
 
-    def follow(self, instance, transition):
-        self._routing = route(self._routing, instance, transition)
+    def follow(self, service, transition):
+        before, self._routing = self._routing, route(self._routing, service, transition)
         self.dispatcher.follow(self._routing, transition)
-        if self._routing.endpoint and self._closed.is_set():
-            self._opened_at = now()
-            self._closed.clear()
-        elif not (self._routing.endpoint or self._closed.is_set()):
+        if self._routing.endpoint is before.endpoint:
+            return
+        if before.endpoint:
             self._closed_at = now()
             self._closed.set()
             if self._control:
                 self._control.cancel()
+        if self._routing.endpoint:
+            self._opened_at, self._closed = now(), asyncio.Event()
 
-    async def drain(self, timeout):
-        await until(lambda: self.dispatcher.is_idle, timeout)
-        self._supervisor.engine.cut_requests()
+    async def drain(self, slot, timeout):
+        await until(lambda: self.dispatcher.engines[slot].is_idle, timeout)
+        self._supervisor.slots[slot].engine.cut_requests()
 
     async def exchange(self, request, answer):
         """Add the tokens to `answer`, through any number of restarts, or raise a RefusalError."""
@@ -76,8 +78,8 @@ class Proxy:
 
     async def _wait(self, pending):
         invariants, began = self._world.invariants, now()
-        if pending.generation is None:
-            invariants.request_held(sum(r.generation is None for r in self.dispatcher.queue.held))
+        if pending.is_new:
+            invariants.request_held(sum(r.is_new for r in self.dispatcher.queue.held))
         self._wakeups[pending] = asyncio.Event()
         await self._wakeups[pending].wait()
         outage_ended = now() if self._closed.is_set() else self._opened_at
@@ -98,23 +100,38 @@ class Proxy:
                 pending.has_shown = bool(answer.tokens)
                 pending.why_not_resumable = None if can_resume else "it is not resumable"
                 dispatcher.note_tokens(pending, len(answer.tokens) + len(held), now())
+                pending.waiting_since = now()
 
         if dispatcher.queue.has_lost(pending):
             return False
+        if pending.replica:
+            self._world.invariants.request_forwarded(self._routing, self._opened_at)
+        closed, engine = self._closed, self._engine_of(pending)
+        if pending.replica and (engine.ready_at is None or engine.exited.is_set()):
+            dispatcher.note_replica_failure(pending, was_taken=False)
+            return False
         answer.times_sent += 1
         first_token = len(answer.tokens) if can_resume else 0
-        if await self._supervisor.engine.complete(request, first_token, relay):
+        if await engine.complete(request, first_token, relay, pending):
             answer.tokens.extend(held)
             if not request.is_stream:
                 answer.tokens.extend(range(request.tokens))
-                dispatcher.note_delivery(now())
+                dispatcher.note_delivery(pending, now())
             return True
+        if pending.replica:
+            dispatcher.note_replica_failure(pending, was_taken=True)
+            return False
         dispatcher.note_error(pending, now())
         if not dispatcher.queue.has_lost(pending):
-            await within(_CONFIRMATION_TIMEOUT, self._closed.wait())
+            await within(_CONFIRMATION_TIMEOUT, closed.wait())
         if not dispatcher.queue.has_lost(pending):
             raise RefusalError("The engine dropped the connection.", "connection_dropped", 502)
         return False
+
+    def _engine_of(self, pending):
+        if pending.replica:
+            return self._replicas.engines[pending.replica]
+        return self._supervisor.slots[pending.endpoint.slot].engine
 
     def _perform(self, action):
         match action:
@@ -124,9 +141,13 @@ class Proxy:
                 if self._timer:
                     self._timer.cancel()
                 self._timer = self._loop.call_at(at, lambda: self.dispatcher.advance(now()))
-            case actions.CutRequests():
-                self._world.note("proxy: takes the other requests off the engine")
-                self._supervisor.engine.cut_requests()
+            case actions.CutRequests(requests):
+                self._world.note(f"proxy: takes {len(requests)} requests off their engine")
+                own = (slot.engine for slot in self._supervisor.slots if slot.engine)
+                for engine in (*own, *self._replicas.engines.values()):
+                    engine.cut_requests(requests)
+            case actions.CheckReplicas() if self._replicas.engines:
+                self._loop.call_later(_PROBE_TAKES, self._replicas.report_to, self.dispatcher)
             case actions.Probe():
                 self._loop.call_later(_PROBE_TAKES, self._end_probe, self._supervisor.engine)
             case actions.SendControl():

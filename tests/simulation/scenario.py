@@ -105,7 +105,7 @@ class SlowPeriod:
 
 @dataclass(frozen=True)
 class Act:
-    """An admin command, or a `stop` or a `kill` after which the supervisor is started again."""
+    """An admin command, the kill of an engine, or a `stop` or a `kill` of the supervisor."""
 
     name: str
     at: float
@@ -127,14 +127,41 @@ class Scenario:
     is_simple: bool = False
     """One fault, default limits, no operator, and clients that retry until they are answered."""
 
+    quiet_for: float = 0.0
+    """The clients wait this long, which gives a standby the time to start."""
+    has_room: bool = True
+    """False if the device holds only one engine that is awake."""
+
     def without(self, feature):
-        return replace(self, settings=replace(self.settings, **{feature: False}))
+        names = (feature, "standby", "failover") if feature == "proxy" else (feature,)
+        defaults = {name: getattr(Settings(), name) for name in names}
+        return replace(self, settings=replace(self.settings, **defaults))
 
     def can_cure(self, fault):
         return bool(fault.cures - set(self.settings.forbid_steps))
 
 
 def draw(seed):
+    scenario, rng = _with_one_engine(seed), random.Random(f"failover {seed}")
+    settings = scenario.settings
+    if not settings.proxy or settings.max_restarts == 0:
+        return scenario
+    standby = rng.choice(["off", "off", "off", "awake", "awake", "asleep"])
+    replicas = tuple(f"replica-{number}" for number in range(rng.choice([0, 0, 0, 0, 1, 2, 3])))
+    acts = scenario.acts
+    if standby != "off" and not scenario.is_simple:
+        names = rng.choices(["kill standby", "kill both", "kill engine"], k=rng.choice([0, 1, 3]))
+        acts += tuple(Act(name, rng.uniform(0, 400)) for name in names)
+    return replace(
+        scenario,
+        settings=replace(settings, standby=standby, failover=replicas),
+        acts=tuple(sorted(acts, key=lambda act: act.at)),
+        has_room=rng.random() < (0.3 if standby == "asleep" else 0.95),
+        quiet_for=0 if standby == "off" else rng.choice([0, 1.5, 1.5]) * scenario.start_seconds,
+    )
+
+
+def _with_one_engine(seed):
     """Half of the scenarios are simple, since more can be promised about those."""
     rng = random.Random(seed)
     is_simple = rng.random() < 0.5

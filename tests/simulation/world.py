@@ -8,11 +8,13 @@ from functools import partial
 from tests.simulation.clock import EndlessRunError, FakeClockLoop, now
 from tests.simulation.engine import Engine
 from tests.simulation.invariants import Invariants, ViolationError
-from tests.simulation.scenario import HOUR
+from tests.simulation.replicas import Replicas
+from tests.simulation.scenario import HOUR, Fault, When
 from tests.simulation.supervisor import Supervisor
 from vllm_supervisor.core.machine import events
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Drill
 from vllm_supervisor.proxy.core.errors import RefusalError
 from vllm_supervisor.util.waiting import within
@@ -27,6 +29,7 @@ _ADMIN_COMMANDS = {
     "hang drill": events.DrillAsked(Drill.HANG),
 }
 _STEP_COMMANDS = {"pin": events.PinAsked, "unpin": events.UnpinAsked}
+_VICTIMS = {"kill engine": [False], "kill standby": [True], "kill both": [False, True]}
 _LONGEST_RUN = 48 * HOUR
 _QUIET_FOR = 160
 """No fault of a scenario takes longer to come."""
@@ -52,7 +55,7 @@ class World:
         """What is stored on disk."""
         self.spent_faults = set()
         self.engines = []
-        self.supervisor = None
+        self.supervisor = self.replicas = None
         self.first_start_ended = asyncio.Event()
         self.error = None
         self._loop = FakeClockLoop()
@@ -81,9 +84,9 @@ class World:
     def note(self, text):
         self.timeline.append((now(), text))
 
-    def launch_engine(self, argv, from_spare):
-        self.invariants.engine_launched(argv, self.engines)
-        self.engines.append(Engine(self, argv, from_spare))
+    def launch_engine(self, argv, from_spare, slot):
+        self.invariants.engine_launched(argv, slot, self.engines)
+        self.engines.append(Engine(self, argv, from_spare, slot))
         return self.engines[-1]
 
     def end_engine(self, engine):
@@ -100,8 +103,10 @@ class World:
         self._loop.stop()
 
     async def _play(self):
+        self.replicas = Replicas(self)
         self._start_supervisor()
         await self.first_start_ended.wait()
+        await asyncio.sleep(self.scenario.quiet_for)
         for period in self.scenario.slow_periods:
             self._loop.call_later(period.begins_at, self._slow_down, period)
         clients = [self.start(self._be_client(client)) for client in self.scenario.clients]
@@ -116,22 +121,26 @@ class World:
         await asyncio.sleep(self.scenario.settings.stable_after)
         self.invariants.cure_has_lasted(self.supervisor.instance)
         self.note("operator: restart")
-        self.invariants.operator_asked_to_end(self.engines[-1])
+        engine = self.supervisor.engine
+        self.invariants.operator_asked_to_end(self.engines)
         self.supervisor.post(events.RestartAsked())
-        await self.engines[-1].exited.wait()
+        await engine.exited.wait()
         await self._until_settled()
+        if self.supervisor.service.has_standby:
+            await asyncio.sleep(self.scenario.settings.stable_after)
         self.invariants.restarted_after_the_cure(self.supervisor)
 
     async def _until_settled(self):
         """Wait until the supervisor has given up, or the engine has served for a while."""
         while self.supervisor.instance.substate is not SubState.FAILED:
-            engine = self.engines[-1]
-            if engine.works and now() - engine.ready_at > _QUIET_FOR:
+            service, engine = self.supervisor.service, self.supervisor.engine
+            is_steady = service.active is service.primary and engine.works
+            if is_steady and now() - service.active_since > _QUIET_FOR:
                 return
             await asyncio.sleep(_QUIET_FOR / 4)
 
     def _slow_down(self, period):
-        engine = self.engines[-1]
+        engine = self.supervisor.engine or self.engines[-1]
         self.note(f"engine: {period.condition.name.lower()} for {period.seconds:.0f}s")
         engine.enter(period.condition)
         self._loop.call_later(period.seconds, engine.enter, None)
@@ -144,7 +153,7 @@ class World:
         supervisor = self.supervisor
         if supervisor.exited.is_set():
             return None
-        self.invariants.operator_asked_to_end(self.engines[-1])
+        self.invariants.operator_asked_to_end(self.engines)
         if how == "kill":
             return supervisor.end()
         supervisor.post(events.StopAsked("SIGTERM"))
@@ -162,13 +171,22 @@ class World:
             if act.name in _STEP_COMMANDS:
                 if self.supervisor.post(_STEP_COMMANDS[act.name](act.step)):
                     self.invariants.pin_changed(act.step, is_pinned=act.name == "pin")
+            elif act.name in _VICTIMS:
+                self._kill_engines(_VICTIMS[act.name])
             elif act.name not in _ADMIN_COMMANDS:
                 await self._stop_supervisor(act.name)
                 await asyncio.sleep(1)
                 self._start_supervisor()
                 await asyncio.sleep(0.1)
             elif self.supervisor.post(_ADMIN_COMMANDS[act.name]) and act.name == "restart":
-                self.invariants.operator_asked_to_end(self.engines[-1])
+                self.invariants.operator_asked_to_end(self.engines)
+
+    def _kill_engines(self, victims):
+        for is_standby in victims:
+            if engine := self.supervisor.slots[
+                self.supervisor.service.current_slot ^ is_standby
+            ].engine:
+                engine.fail(Fault(FaultKind.ENGINE_CRASH, When.TIME, now()))
 
     async def _be_client(self, client):
         await asyncio.sleep(client.arrives_at)

@@ -1,5 +1,7 @@
 """Checks the rules that hold for the state machine under any order of events."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -16,26 +18,32 @@ from vllm_supervisor.core.machine.events import (
     Diagnosed,
     DrillAsked,
     DrillMissed,
+    EndOrdered,
     Exit,
     Faulted,
+    FellAsleep,
     Launch,
     LaunchEvent,
+    LaunchOrdered,
     LiftRefusalsAsked,
     OutputChecked,
     PauseAsked,
     PinAsked,
+    Progressed,
     Ready,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
     SpeedMeasured,
+    Stalled,
     StopAsked,
     Terminate,
     Terminated,
     Tick,
     UnpinAsked,
+    WakeOrdered,
 )
-from vllm_supervisor.core.machine.state import SubState
+from vllm_supervisor.core.machine.state import Role, SubState
 from vllm_supervisor.core.machine.table import TABLE, Decision, Drop
 from vllm_supervisor.core.remedy.history import History, Rung
 from vllm_supervisor.model.faults import FaultKind
@@ -45,6 +53,7 @@ from vllm_supervisor.report.outlook import what_next
 
 STOP = StopAsked("SIGTERM")
 COMMANDS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked(), LiftRefusalsAsked())
+ORDERS = (LaunchOrdered(), WakeOrdered(), EndOrdered("a test asks"))
 
 
 def every_event(launch):
@@ -67,6 +76,10 @@ def every_event(launch):
         CureConfirmed(launch),
         SpeedMeasured(launch, Generation(100, 2, 1)),
         DrillMissed(launch),
+        FellAsleep(launch),
+        Stalled(launch, 10),
+        Progressed(launch, 3),
+        *ORDERS,
         DrillAsked(Drill.CRASH),
         *COMMANDS,
         PinAsked("eager"),
@@ -84,6 +97,7 @@ def reachable():
         Run(max_restarts=2, on_give_up="stay", on_bad_output="restart").instance,
         Run(observe_only=True).instance,
         Run(history=History(due.rungs), retry_faster_after=1e-9, max_restarts=0).instance,
+        replace(Run(max_restarts=2).instance, role=Role(may_launch=False, may_give_up=False)),
     ]
     seen, now = set(), 0
     while pending:
@@ -93,7 +107,7 @@ def reachable():
             yield instance, event, result
             if isinstance(result, Decision) and not isinstance(result.effect, Exit):
                 after = result.instance
-                key = (after.substate, after.paused, after.settings, after.drill)
+                key = (after.substate, after.paused, after.settings, after.drill, after.role)
                 key += (min(after.history.failures, 3), after.remedy and after.remedy.reason)
                 if key not in seen:
                     seen.add(key)
@@ -207,6 +221,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def send(self, event, delay):
         if self.run.instance.settings.observe_only and getattr(event, "from_spare", False):
             return  # This cannot happen, because such a supervisor keeps no spare.
+        if event in ORDERS or isinstance(event, FellAsleep):
+            return  # These need a second engine.
         self.run.now += delay
         result = table.step(self.run.instance, event, self.run.now)
         if self.has_exited or not isinstance(result, Decision):

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_supervisor.core.machine import events, table
+from vllm_supervisor.core.machine import events
 from vllm_supervisor.core.machine.state import InstanceState
 from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.core.service import step
 from vllm_supervisor.daemon.proxy import Proxy
 from vllm_supervisor.daemon.spec import prepare
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
@@ -34,10 +35,10 @@ async def test_requests_reach_a_new_engine_despite_an_error_in_the_adapter(
     broken, tmp_path, monkeypatch
 ):
     spec = spec_with(tmp_path, {"proxy": "on"})
-    instance = table.begin(spec.settings, spec.command, History(), 0).instance
+    service = step.begin(spec.settings, spec.command, History(), 0).service
     watch = SimpleNamespace(observations=SimpleNamespace(architecture=None))
-    proxy = Proxy(spec, instance, lambda: watch, lambda event: None)
-    await proxy._context.upstream.session.close()  # This test sends no request.
+    proxy = Proxy(spec, service, lambda slot: SimpleNamespace(watch=watch), lambda event: None)
+    await proxy._context.link.upstream.session.close()  # This test sends no request.
     monkeypatch.setattr(*broken, lambda *_: 1 / 0)
     for event in (
         events.Ready(1),
@@ -46,6 +47,6 @@ async def test_requests_reach_a_new_engine_despite_an_error_in_the_adapter(
         events.Terminated(1),
         events.Ready(2),
     ):
-        instance, _, transition = table.step(instance, event, 1)
-        proxy.follow(instance, transition)
+        service, slot, _, transition = step.step(service, event, 1)[0]
+        proxy.follow(service, slot, transition)
         assert proxy.dispatcher.is_open is isinstance(event, events.Ready)

@@ -52,6 +52,16 @@ def locate(
     return None
 
 
+def size_of_weights(path: Path) -> int:
+    """Return the bytes of the safetensors files that would be loaded, or 0 if that is unknown."""
+    with suppress(OSError, _ProblemFoundError):
+        names = sorted(entry.name for entry in path.iterdir())
+        return sum(
+            (path / name).stat().st_size for name in _shards(path, names, _is_mistral(names))
+        )
+    return 0
+
+
 def not_found(model: str) -> Diagnosis:
     return finding(
         FaultKind.MODEL_UNAVAILABLE,
@@ -86,8 +96,7 @@ def _check_file(path: Path) -> Diagnosis:
 
 def _check_folder(folder: Path) -> Diagnosis:
     names = sorted(entry.name for entry in folder.iterdir())
-    # vLLM prefers Mistral's own format where a repository has both.
-    is_mistral = "params.json" in names and bool(fnmatch.filter(names, "consolidated*.safetensors"))
+    is_mistral = _is_mistral(names)
     others = [name for name in names if Path(name).suffix in _OTHER_FORMATS]
     for marker, what in _OTHER_LAYOUTS.items():
         if fnmatch.filter(names, marker) and ("config.json" not in names or "*" in marker):
@@ -113,6 +122,11 @@ def _check_folder(folder: Path) -> Diagnosis:
             _add_to_inventory(inventory, folder / name)
     files = f"{len(shards)} safetensors files" if len(shards) > 1 else shards[0]
     return judge(inventory) or _no_problem(f"No problem was found in the config and in {files}.")
+
+
+def _is_mistral(names: list[str]) -> bool:
+    """vLLM prefers Mistral's own format where a repository has both."""
+    return "params.json" in names and bool(fnmatch.filter(names, "consolidated*.safetensors"))
 
 
 def _shards(folder: Path, names: list[str], is_mistral: bool) -> list[str]:

@@ -1,12 +1,12 @@
-"""Chooses the engine that takes requests. The state machine of an engine knows nothing of this."""
+"""Tells the proxy which engine takes requests, and what to say to clients if none does."""
 
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.core.command import Changes
-from vllm_supervisor.core.machine.state import InstanceState, SubState
 from vllm_supervisor.core.remedy.history import changes_of
+from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.faults import FaultKind
-from vllm_supervisor.model.names import Phase
+from vllm_supervisor.model.names import Phase, Reason, State
 from vllm_supervisor.model.records import Diagnosis, Transition
 
 
@@ -16,6 +16,7 @@ class Endpoint:
 
     generation: int
     """Each new endpoint has a higher one, so a request can tell that its engine is gone."""
+    slot: int
     launch: int
     changes: Changes
     is_safest: bool
@@ -25,43 +26,53 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Routing:
-    """Requests go to the endpoint. Without one, they are rejected if there is a reason, or held."""
+    """Requests go to the endpoint.
+
+    Without one, they go to a replica if they can. If not, they are rejected if there is a reason,
+    or else held.
+    """
 
     endpoint: Endpoint | None = None
+    is_stalled: bool = False
+    """True if the endpoint makes no progress, so that a replica is the better place."""
     rejection: str | None = "The engine is starting."
+    is_stopping: bool = False
     last_kind: FaultKind = FaultKind.NONE
     """The kind of the last fault that was not a drill. Rejected clients are told it."""
     serving_fault: Diagnosis | None = None
-    """The last fault of an engine that was serving."""
+    """The last fault of a primary engine that was serving."""
     generations: int = 0
 
     @classmethod
-    def first(cls, instance: InstanceState) -> "Routing":
-        return cls(last_kind=instance.history.last_kind or FaultKind.NONE)
+    def first(cls, service: ServiceState) -> "Routing":
+        return cls(last_kind=service.history.last_kind or FaultKind.NONE)
 
 
-def route(routing: Routing, instance: InstanceState, transition: Transition) -> Routing:
-    """Return the routing that follows from one transition of the engine's state machine."""
-    if fault := transition.new_fault:
+def route(routing: Routing, service: ServiceState, transition: Transition) -> Routing:
+    """Return the routing that follows from one transition of the service."""
+    if (fault := transition.new_fault) and transition.reason is not Reason.STANDBY_FAILED:
         routing = replace(
             routing,
             last_kind=routing.last_kind if transition.drill else fault.kind,
             serving_fault=fault if fault.phase is Phase.SERVING else routing.serving_fault,
         )
-    if instance.substate is SubState.FAILED:
-        rejection = "The engine has failed, and is not being restarted."
-        return replace(routing, endpoint=None, rejection=rejection)
-    if instance.substate.is_stopping:
-        return replace(routing, endpoint=None, rejection="The server is stopping.")
-    if not instance.is_serving:
-        return replace(routing, endpoint=None)
-    if routing.endpoint:
-        return routing
+    closed = replace(routing, endpoint=None, is_stalled=False)
+    if service.is_stopping:
+        return replace(closed, rejection="The server is stopping.", is_stopping=True)
+    if service.state is State.FAILED:
+        return replace(closed, rejection="The engine has failed, and is not being restarted.")
+    if (active := service.active) is None:
+        return closed
+    if routing.endpoint and routing.endpoint.launch == active.launch:
+        return replace(routing, is_stalled=active.is_stalled)
+    # Only a fault of the primary can lead to a refusal.
+    fault = routing.serving_fault if active is service.primary else None
     endpoint = Endpoint(
         routing.generations + 1,
-        instance.launch,
-        changes_of(instance.running),
-        routing.serving_fault is not None and instance.is_safest_for(routing.serving_fault),
-        instance.history.vllm_version,
+        service.current_slot,
+        active.launch,
+        changes_of(active.running),
+        fault is not None and active.is_safest_for(fault),
+        active.history.vllm_version,
     )
-    return replace(routing, endpoint=endpoint, rejection=None, generations=endpoint.generation)
+    return replace(closed, endpoint=endpoint, rejection=None, generations=endpoint.generation)

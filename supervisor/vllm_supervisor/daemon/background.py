@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from vllm_supervisor.core.machine.events import Tick
+from vllm_supervisor.core.service.state import TrafficSeen
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.process import memory
 from vllm_supervisor.process.output import Console
@@ -14,6 +15,7 @@ from vllm_supervisor.util.log import log
 _REPORT_DROPS_EVERY = 10.0
 _TRIM_EVERY = 10.0
 _TICK_EVERY = 30.0
+_REPORT_TRAFFIC_EVERY = 0.5
 
 
 async def tick(settings: Settings, post: Callable[[Tick], None]) -> NoReturn:
@@ -24,6 +26,14 @@ async def tick(settings: Settings, post: Callable[[Tick], None]) -> NoReturn:
         )
         now = time.localtime()
         post(Tick(bool(window and window.holds(now.tm_hour * 60 + now.tm_min))))
+
+
+async def report_traffic(
+    see: Callable[[], TrafficSeen], post: Callable[[TrafficSeen], None]
+) -> NoReturn:
+    while True:
+        await asyncio.sleep(_REPORT_TRAFFIC_EVERY)
+        post(see())
 
 
 async def trim_heap() -> NoReturn:

@@ -9,24 +9,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from vllm_supervisor.core.command import Command
 from vllm_supervisor.core.machine.events import (
     Diagnosed,
     DrillMissed,
     Event,
     Faulted,
+    FellAsleep,
     Launch,
     OutputChecked,
+    Progressed,
     Ready,
     SpeedMeasured,
+    Stalled,
     StartMode,
     Terminate,
 )
+from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.daemon.diagnostics import Diagnostics
 from vllm_supervisor.daemon.proxy import Proxy
+from vllm_supervisor.daemon.readiness import Readiness
+from vllm_supervisor.daemon.room import RunningEngine
 from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.gpu.monitor import GpuMonitor
 from vllm_supervisor.health import drain
-from vllm_supervisor.health.context import HealthContext
+from vllm_supervisor.health.context import HealthContext, Reports
 from vllm_supervisor.health.observations import Observations
 from vllm_supervisor.health.watch import LaunchWatch, accepts_connections
 from vllm_supervisor.logs.reader import LogReader
@@ -61,8 +68,9 @@ _RECORD_EVERY_WHILE_STARTING = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class Services:
-    """The parts of the daemon that outlast a launch."""
+    """The parts of the daemon that outlast a launch, as the engine in one slot sees them."""
 
+    slot: int
     console: Console
     children: Children
     state_store: StateStore
@@ -71,6 +79,8 @@ class Services:
     diagnostics: Diagnostics
     health: HealthContext
     proxy: Proxy | None
+    service: Callable[[], ServiceState]
+    active_command: Callable[[], Command | None]
     post: Callable[[Event], None]
 
 
@@ -89,8 +99,8 @@ class EngineLaunch:
         self._may_use_spare = effect.may_use_spare
         self._mode = StartMode.COLD_AGAIN if effect.spare_failure else StartMode.COLD
         proxy = services.proxy
-        self._command = proxy.on_socket(effect.command) if proxy else effect.command
-        self._environ = {**spec.environ, **self._command.environ}
+        self.command = proxy.in_slot(effect.command, services.slot) if proxy else effect.command
+        self._environ = {**spec.environ, **self.command.environ}
         self._process = EngineProcess()
         self._spare: Spare | None = None
         reader = LogReader(
@@ -101,25 +111,34 @@ class EngineLaunch:
             familiar=familiar_errors,
         )
         self._observations = Observations(reader, self._note_work)
-        self.watch = LaunchWatch(
-            services.health,
-            self._observations,
-            self._environ,
-            self._report_output,
-            lambda generation: services.post(SpeedMeasured(number, generation)),
+        reports = Reports(
+            output=self._report_output,
+            speed=lambda generation: services.post(SpeedMeasured(number, generation)),
+            stall=lambda seconds: services.post(Stalled(number, seconds)),
+            progress=lambda gap: services.post(Progressed(number, gap)),
         )
+        self.watch = LaunchWatch(services.health, self._observations, self._environ, reports)
+        on_asleep = self._note_sleep if effect.sleeps else None
+        self.readiness = Readiness(spec, self.watch, services.gpus, proxy, services.slot, on_asleep)
         self._resources = ExitStack()
         self._evidence: Evidence | None = None
         self._fault: Diagnosis | None = None
         self._record_now = asyncio.Event()
         self._drill: asyncio.Task[None] | None = None
-        self._restoring: asyncio.Task[None] | None = None
-        self._has_loras = not (proxy and proxy.loras.names)
-        self._has_served = self._is_gone = False
+        self._has_started = self._has_served = self._is_gone = False
 
     @property
     def evidence(self) -> Evidence:
         return self._evidence or Evidence(log=self._observations.excerpt(None))
+
+    @property
+    def takes_lora_changes(self) -> bool:
+        return self.readiness.takes_lora_changes and self._fault is None
+
+    @property
+    def running(self) -> RunningEngine | None:
+        is_running = self._process.pid is not None
+        return RunningEngine(self._process.shim_pid, self._services.gpus) if is_running else None
 
     @property
     def view(self) -> EngineView:
@@ -166,19 +185,26 @@ class EngineLaunch:
             observations.version,
             observations.log.startup_phase,
             has_exited=process.exited.is_set() or not process.was_started,
-            suspect=services.proxy.dispatcher.suspect if services.proxy else None,
+            suspect=services.proxy.dispatcher.suspect_of(self._number) if services.proxy else None,
         )
 
     def inject(self, drill: Drill) -> None:
         self._drill = tasks.start("the drill", partial(self._run_drill, drill))
 
+    def wake(self) -> None:
+        """To wait for longer than a cold start takes would gain nothing."""
+        services = self._services
+        timeout = max(services.service().history.usual_start, self._spec.settings.hang_timeout)
+        self.readiness.wake(timeout, lambda symptom: services.post(Faulted(self._number, symptom)))
+
     async def terminate(self, effect: Terminate) -> tuple[str, ...]:
         """End every process of the launch, and return those that survive."""
-        spec = self._spec
+        spec, services = self._spec, self._services
         if self._is_gone:  # By now its process ids may belong to others.
             return ()
-        for task in filter(None, (self._drill, self._restoring)):
-            task.cancel()
+        self.readiness.cancel()
+        if self._drill:
+            self._drill.cancel()
         if effect.drain and spec.target.protocol is WireProtocol.HTTP:
             with errors_logged("the drain failed"):
                 await self._drain()
@@ -188,12 +214,21 @@ class EngineLaunch:
         timeout = _KILL_TIMEOUT_BEFORE_EXIT if effect.is_final else _KILL_TIMEOUT
         survivors = await self._process.clear(timeout)
         self._resources.close()
-        self._is_gone = not survivors
-        if self._is_gone and self._process.was_started:
-            self._services.state_store.save_processes(None)
-        if self._is_gone and self._fault and not effect.is_final:
-            self._services.spares.engine_is_gone(self._command, self._fault)
-        return survivors
+        if survivors:
+            return survivors
+        self._is_gone = True
+        services.gpus.taken.clear()
+        if self._process.was_started:
+            services.state_store.save_processes(services.slot, None)
+        if command := services.active_command():
+            services.spares.keep_ready(command)
+        elif self._fault and not effect.is_final and self._is_primary:
+            services.spares.engine_is_gone(self.command, self._fault)
+        return ()
+
+    @property
+    def _is_primary(self) -> bool:
+        return self._services.service().primary_slot == self._services.slot
 
     async def _start_despite_shortage(self, spare_timeout: float) -> Symptom | None:
         """Our own lack of descriptors, threads or memory is not the engine's fault, so we wait."""
@@ -217,7 +252,7 @@ class EngineLaunch:
     async def _start_proxy(self) -> Symptom | None:
         try:
             if self._services.proxy:
-                await self._services.proxy.listen()
+                await self._services.proxy.listen(self._services.slot)
         except OSError as error:
             if _is_shortage(error):
                 raise
@@ -228,20 +263,23 @@ class EngineLaunch:
         return None
 
     async def _start(self, spare_timeout: float) -> None:
-        services, keep, command = self._services, self._resources.enter_context, self._command
+        services, keep, command = self._services, self._resources.enter_context, self.command
         adapter, observations = self._spec.adapter, self._observations
         check = in_thread(partial(adapter.has_current_files, command))
         is_current = await within(_FILE_TIMEOUT, check)
         argv = list(command.argv) if is_current else keep(adapter.with_copied_files(command))
+        socket_file = self._spec.target.uds
         if self._may_use_spare:
             arguments = argv[len(command.program) :]
-            self._spare = await services.spares.take(command, arguments, spare_timeout)
+            self._spare = await services.spares.take(command, arguments, socket_file, spare_timeout)
+        else:
+            await services.spares.close()
         if spare := self._spare:
             self._mode = StartMode.FROM_SPARE
             self._process, stdout, stderr = keep(closing(spare)).engine, spare.stdout, spare.stderr
         else:
             stdout, stderr = keep(closing(OutputPipe())), keep(closing(OutputPipe()))
-            outputs, socket_file = (stdout.write_end, stderr.write_end), self._spec.target.uds
+            outputs = (stdout.write_end, stderr.write_end)
             self._process.start(services.children, argv, self._environ, outputs, socket_file)
         stdout.open(services.console.stdout.write, partial(observations.add_output, "stdout"))
         stderr.open(services.console.stderr.write, partial(observations.add_output, "stderr"))
@@ -252,33 +290,35 @@ class EngineLaunch:
 
     def _note_work(self) -> None:
         services = self._services
-        if services.proxy:
+        if services.proxy and services.service().active_slot == services.slot:
             services.proxy.dispatcher.note_work()
-        if services.health.is_serving():
-            return
-        if not self._has_loras:
-            if self._restoring is None:
-                self._restoring = tasks.start("the restoring of LoRA adapters", self._restore_loras)
+        if services.health.is_serving() or not self.readiness.note_work():
             return
         self._evidence = self._fault = None
         services.post(Ready(self._number, self._observations.version, self._mode))
         services.diagnostics.check_cache_size(self._observations)
-        self._process.note_leftovers()
-        self._record_now.set()
+        self._note_start()
         if self._has_served:  # Two probes can pass before the machine has taken the first Ready.
             return
         self._has_served = True
-        if self._spare:
-            self._spare.end_fork_servers()
-        services.spares.engine_serves(self._command, self._mode)
+        # The engine that takes the requests is the one that is likely to need the spare.
+        services.spares.engine_serves(services.active_command() or self.command, self._mode)
+        if services.service().has_standby:
+            measuring = tasks.start("the measuring of the devices", services.gpus.measure)
+            self._resources.callback(measuring.cancel)
 
-    async def _restore_loras(self) -> None:
-        """The engine is ready at the first probe that it passes after this."""
-        assert self._services.proxy is not None
-        with errors_logged("could not restore the LoRA adapters"):
-            await self._services.proxy.restore_loras()
-        self._has_loras = True
-        self._observations.alarm.set()
+    def _note_sleep(self) -> None:
+        self._services.post(FellAsleep(self._number, self._observations.version, self._mode))
+        self._note_start()
+        if command := self._services.active_command():
+            self._services.spares.engine_serves(command, self._mode)
+
+    def _note_start(self) -> None:
+        self._process.note_leftovers()
+        self._record_now.set()
+        if self._spare and not self._has_started:
+            self._spare.end_fork_servers()
+        self._has_started = True
 
     def _report_output(self, problem: str | None) -> None:
         text = problem and redact(problem, self._spec.secrets)
@@ -291,14 +331,14 @@ class EngineLaunch:
     async def _pin_socket(self) -> None:
         """The engine makes its socket at some moment of its start, so we keep looking for it."""
         while (proxy := self._services.proxy) and not self._observations.has_served:
-            proxy.socket.pin()
+            proxy.sockets[self._services.slot].pin()
             await asyncio.sleep(_PIN_EVERY)
 
     async def _record_processes(self) -> NoReturn:
         take = partial(record.take, self._process.shim_pid, self._spec.target.uds)
         while True:
             self._record_now.clear()
-            self._services.state_store.save_processes(await in_thread(take))
+            self._services.state_store.save_processes(self._services.slot, await in_thread(take))
             every = _RECORD_EVERY if self._observations.has_served else _RECORD_EVERY_WHILE_STARTING
             await within(every, self._record_now.wait())
 
@@ -317,7 +357,7 @@ class EngineLaunch:
 
     async def _drain(self) -> None:
         if proxy := self._services.proxy:
-            await proxy.drain(self._process.exited)
+            await proxy.drain(self._services.slot, self._process.exited)
         elif timeout := self._spec.settings.drain_timeout:
             idle = partial(drain.until_idle, self._services.health, self._process.shim_pid)
             ends: list[Coroutine[Any, Any, object]] = [

@@ -1,7 +1,7 @@
 """The daemon's one queue of events, and the loop that reads it.
 
-Signals, admin commands, watchers and timers post events. The state machine turns each one into a
-record for the reports, and into at most one effect, which runs as a task and posts another event.
+Signals, admin commands, watchers and timers post events. The core turns each one into decisions:
+records for the reports, and effects, which run as tasks and post further events.
 """
 
 import asyncio
@@ -11,35 +11,20 @@ from functools import partial
 
 from vllm_supervisor.admin import control
 from vllm_supervisor.admin.routes import Routes
-from vllm_supervisor.core.machine import table
-from vllm_supervisor.core.machine.events import (
-    AdminCommand,
-    BackoffOver,
-    Diagnose,
-    DrillAsked,
-    Event,
-    Exit,
-    Faulted,
-    Inject,
-    Launch,
-    Observe,
-    StopAsked,
-    Task,
-    Terminate,
-    Terminated,
-    Wait,
-)
-from vllm_supervisor.core.machine.table import Decision, Drop, Dropped
-from vllm_supervisor.daemon import background
+from vllm_supervisor.core.machine.events import AdminCommand, DrillAsked, Exit, StopAsked
+from vllm_supervisor.core.machine.table import Drop, Dropped
+from vllm_supervisor.core.service import step
+from vllm_supervisor.core.service.state import CheckRoom, RoomChecked
+from vllm_supervisor.core.service.step import Decision, ServiceEvent
+from vllm_supervisor.daemon import background, room
 from vllm_supervisor.daemon.launch import EngineLaunch
 from vllm_supervisor.daemon.reporting import Reporters
+from vllm_supervisor.daemon.slot import Slot
 from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.daemon.wiring import build_services, open_state_store
 from vllm_supervisor.engines.registry import STEP_NAMES
-from vllm_supervisor.model.errors import ExitCode
+from vllm_supervisor.model.errors import ExitCode, UsageError
 from vllm_supervisor.model.names import Drill, Reason
-from vllm_supervisor.model.records import Symptom
-from vllm_supervisor.process import record
 from vllm_supervisor.process.engine import raise_descriptor_limit
 from vllm_supervisor.process.output import Console
 from vllm_supervisor.report.store import StatusStore
@@ -47,14 +32,12 @@ from vllm_supervisor.report.webhook import Webhook
 from vllm_supervisor.storage.store import StateStore
 from vllm_supervisor.util import tasks
 from vllm_supervisor.util.log import log
-from vllm_supervisor.util.tasks import errors_logged, retry_on_error
-from vllm_supervisor.util.waiting import first_of, in_thread, within
+from vllm_supervisor.util.tasks import errors_logged
+from vllm_supervisor.util.waiting import first_of, within
 
 _REPEATED_SIGNAL_WITHIN = 0.25
 # If an orchestrator is to restart us, every second before the exit is downtime.
 _HANDOVER_TIMEOUT = 3.0
-_CLEAN_UP_TIMEOUT = 3.0
-_REAP_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -75,73 +58,93 @@ class Daemon:
         self._spec = spec
         self._loop = asyncio.get_running_loop()
         # The queue needs no limit, because its reader waits for nothing else.
-        self._events: asyncio.Queue[Event | _Asked | BaseException] = asyncio.Queue()
-        first = table.begin(spec.settings, spec.command, state_store.history, self._loop.time())
+        self._events: asyncio.Queue[ServiceEvent | _Asked | BaseException] = asyncio.Queue()
+        first = step.begin(spec.settings, spec.command, state_store.history, self._loop.time())
         assert first.transition is not None
-        self._first, self._instance = first, first.instance
+        self._first, self._service = first, first.service
         webhook = Webhook(spec.settings.webhook) if spec.settings.webhook else None
         self._status = status = StatusStore(
             first.transition,
-            first.instance,
+            first.service,
             clock=self._loop.time,
-            engine=lambda: self._launch.view,
+            engine_in=lambda slot: self._launch_in(slot).view,
             dropped_bytes=lambda: console.dropped,
             store_errors=lambda: state_store.errors,
             webhook_failures=lambda: webhook.failures if webhook else 0,
             hidden=spec.secrets,
             step_names=STEP_NAMES,
         )
-        self._services = build_services(
-            spec,
-            console,
-            state_store,
-            status,
-            instance=lambda: self._instance,
-            launch=lambda: self._launch,
-            post=self._events.put_nowait,
+        post = self._events.put_nowait
+        services = build_services(
+            spec, console, state_store, status, lambda: self._service, self._launch_in, post
         )
+        self._slots = [Slot(spec.in_slot(each.slot), each, post) for each in services]
+        self._proxy, self._spares = services[0].proxy, services[0].spares
         self._reporters = Reporters(
-            spec, status, state_store, webhook, lambda: self._launch.evidence
+            spec, status, state_store, webhook, lambda slot: self._launch_in(slot).evidence
         )
         self._routes = Routes(status)
-        self._launch: EngineLaunch = EngineLaunch(spec, self._services, 0, Launch(spec.command))
-        self._effect: asyncio.Task[Event] | None = None
         self._ignore_signals_until = 0.0
+        self._signalled = asyncio.Event()
 
     async def run(self) -> ExitCode:
+        await self._refuse_what_cannot_work()
         self._listen_for_signals()
         for warning in self._spec.warnings:
             log.warning("caveat", detail=warning)
         self._start_background_tasks()
-        decision, proxy = self._first, self._services.proxy
-        while True:
-            self._reporters.report(decision)
-            if proxy and decision.transition:
-                proxy.follow(decision.instance, decision.transition)
-            if isinstance(decision.effect, Exit):
-                await self._services.spares.close()
-                code = await self._finish(decision.effect.code)
-                if proxy:
-                    await proxy.finish()
-                return code
-            if isinstance(decision.effect, Inject):
-                self._launch.inject(decision.effect.drill)
-            elif decision.effect is not None:
-                self._begin(decision.effect, decision.instance.launch)
-            decision = await self._next_decision()
+        decisions = [self._first]
+        while not isinstance(ending := self._apply(decisions), Exit):
+            decisions = await self._next_decisions()
+        await self._spares.close()
+        if self._proxy:
+            self._signalled.clear()
+            await first_of(self._proxy.drain_replicas(), self._signalled.wait())
+        code = await self._finish(ending.code)
+        if self._proxy:
+            await self._proxy.finish()
+        return code
 
-    async def _next_decision(self) -> Decision:
+    def _launch_in(self, slot: int) -> EngineLaunch:
+        return self._slots[slot].launch
+
+    def _apply(self, decisions: list[Decision]) -> Exit | None:
+        """Nothing here waits, so no request sees the moment between a fault and its failover."""
+        for decision in decisions:
+            service, slot, effect, transition = decision
+            self._reporters.report(decision)
+            if self._proxy and transition:
+                self._proxy.follow(service, slot, transition)
+            if isinstance(effect, Exit):
+                return effect
+            if isinstance(effect, CheckRoom):
+                tasks.start("the check for room", partial(self._check_room, slot))
+            elif effect is not None:
+                self._slots[slot].begin(effect, service.engines[slot].launch)
+            if transition and transition.reason in {Reason.STALLED, Reason.STALL_ENDED}:
+                with errors_logged("could not prepare for the next launch"):
+                    self._follow_stall()
+        return None
+
+    def _follow_stall(self) -> None:
+        """If no other engine has taken over, the next launch is what the clients will wait for."""
+        if (active := self._service.active) is None or not self._spec.relaunches:
+            return
+        command = self._launch_in(self._service.current_slot).command
+        (self._spares.expect_launch if active.is_stalled else self._spares.keep_ready)(command)
+
+    async def _next_decisions(self) -> list[Decision]:
         while True:
             item = await self._events.get()
             if isinstance(item, BaseException):
                 raise item
             event = item.command if isinstance(item, _Asked) else item
-            result = table.step(self._instance, event, self._loop.time())
+            result = step.step(self._service, event, self._loop.time())
             if isinstance(item, _Asked) and not item.rejection_reason.done():
                 reason = result.detail if isinstance(result, Dropped) else None
                 item.rejection_reason.set_result(reason)
-            if isinstance(result, Decision):
-                self._instance = result.instance
+            if not isinstance(result, Dropped):
+                self._service = result[-1].service
                 return result
             if result.why is Drop.LATE:
                 self._status.late_events += 1
@@ -150,67 +153,36 @@ class Daemon:
 
     async def _run_admin_command(self, command: AdminCommand) -> str | None:
         """Return None once the command has been carried out, or else the reason why not."""
-        cannot_see_hang = self._instance.is_serving and not self._launch.view.probe_route
+        cannot_see_hang = self._service.active and not self._status.engine().probe_route
         if command == DrillAsked(Drill.HANG) and cannot_see_hang:
             return "no probe runs the model, so a hang would go unnoticed"
         asked = _Asked(command, self._loop.create_future())
         self._events.put_nowait(asked)
         return await asked.rejection_reason
 
-    def _begin(self, effect: Task, number: int) -> None:
-        if isinstance(effect, Launch):
-            familiar = self._launch.watch.observations.log.familiar
-            self._launch = EngineLaunch(self._spec, self._services, number, effect, familiar)
-        if before := self._effect:
-            before.cancel()
-        self._effect = asyncio.create_task(self._carry_out(effect, number, before))
-        self._effect.add_done_callback(self._post_answer)
+    async def _refuse_what_cannot_work(self) -> None:
+        if self._spec.settings.standby != "asleep":
+            return
+        if why := await room.why_sleep_cannot_work(self._spec, self._slots[0].services.gpus):
+            raise UsageError(f"standby: asleep cannot work here, because {why}")
 
-    async def _carry_out(
-        self, effect: Task, number: int, before: "asyncio.Task[Event] | None"
-    ) -> Event:
-        if before and not before.done():  # Its clean-up must not overlap this effect.
-            await asyncio.wait([before], timeout=_CLEAN_UP_TIMEOUT)
-        launch = self._launch
-        match effect:
-            case Launch():
-                with errors_logged("the launch failed"):
-                    await self._prepare(effect, number)
-                    return await launch.run(self._instance.history.usual_start)
-                return Faulted(number, Symptom(Reason.EXITED, "the supervisor failed to launch it"))
-            case Diagnose(symptom):
-                return await launch.diagnose(symptom)
-            case Observe():
-                return await launch.observe()
-            case Terminate():
-                terminate = partial(launch.terminate, effect)
-                return Terminated(number, await retry_on_error("the clean-up", terminate))
-            case Wait(seconds):
-                await asyncio.sleep(seconds)
-                return BackoffOver(number)
-
-    async def _prepare(self, effect: Launch, number: int) -> None:
-        services = self._services
-        if effect.spare_failure:
-            services.spares.launch_failed(effect.spare_failure)
-        with errors_logged("could not end what an earlier supervisor left"):
-            await _reap_leftovers(services.state_store)
-        if number == 1:
-            await services.diagnostics.check_checkpoint()
-        # A launch can take the whole machine down, so its steps go to the disk first.
-        with errors_logged("could not wait for the state and the devices"):
-            await asyncio.gather(services.state_store.flush(), services.gpus.await_release())
+    async def _check_room(self, slot: int) -> None:
+        active, gpus = self._launch_in(1 - slot).running, self._slots[slot].services.gpus
+        if active:  # Otherwise it has just failed, and the check will be asked for again.
+            self._events.put_nowait(RoomChecked(await room.shortage(self._spec, active, gpus)))
 
     async def _finish(self, code: ExitCode) -> ExitCode:
         """Let the reports go out. A stop signal in the meantime makes the exit code 0."""
 
         async def until_reported() -> ExitCode:
             reported = asyncio.gather(self._reporters.finish(code), self._routes.await_scrape())
-            await (reported if self._instance.has_given_up else within(_HANDOVER_TIMEOUT, reported))
+            has_given_up = self._service.primary.has_given_up
+            await (reported if has_given_up else within(_HANDOVER_TIMEOUT, reported))
             return code
 
         async def until_stopped() -> ExitCode:
-            await self._next_decision()  # After giving up, only a stop leads to a decision.
+            while not self._service.is_stopping:
+                await self._next_decisions()
             return ExitCode.OK
 
         if code is not ExitCode.OK and await first_of(until_reported(), until_stopped()) is code:
@@ -218,24 +190,21 @@ class Daemon:
         await self._reporters.finish(ExitCode.OK)
         return ExitCode.OK
 
-    def _post_answer(self, task: "asyncio.Task[Event]") -> None:
-        if task.cancelled():
-            return
-        if task is self._effect:
-            self._events.put_nowait(task.exception() or task.result())
-        elif error := task.exception():
-            log.error("internal_error", detail="a cancelled effect failed", exc_info=error)
-
     def _start_background_tasks(self) -> None:
-        spec, services = self._spec, self._services
+        spec, console, post = self._spec, self._slots[0].services.console, self._events.put_nowait
         serve_control = partial(
             control.serve, spec.folder, self._status, spec.config_document, self._run_admin_command
         )
         tasks.start("the routes", partial(self._routes.serve, spec.admin_address))
         tasks.start("the control socket", serve_control)
-        tasks.start("the clock", partial(background.tick, spec.settings, services.post))
-        tasks.start("the report of lost output", partial(background.report_drops, services.console))
+        tasks.start("the clock", partial(background.tick, spec.settings, post))
+        tasks.start("the report of lost output", partial(background.report_drops, console))
         tasks.start("the trimming of the heap", background.trim_heap)
+        if self._proxy and self._service.has_standby:
+            see = self._proxy.dispatcher.seen
+            tasks.start("the report of traffic", partial(background.report_traffic, see, post))
+        if self._proxy and spec.settings.failover:
+            tasks.start("the check of the replicas", self._proxy.replicas.watch)
         self._reporters.start()
 
     def _listen_for_signals(self) -> None:
@@ -250,14 +219,4 @@ class Daemon:
         if self._loop.time() >= self._ignore_signals_until:
             self._ignore_signals_until = self._loop.time() + _REPEATED_SIGNAL_WITHIN
             self._events.put_nowait(StopAsked(number.name))
-
-
-async def _reap_leftovers(state_store: StateStore) -> None:
-    """End the processes that a killed supervisor left running."""
-    if state_store.processes is None:
-        return
-    reap = partial(record.reap, state_store.processes, _REAP_TIMEOUT)
-    if reaped := await within(2 * _REAP_TIMEOUT, in_thread(reap)):
-        detail = f"killed what an earlier supervisor left running: {', '.join(reaped)}"
-        log.warning("leftovers_reaped", detail=detail)
-    state_store.save_processes(None)
+            self._signalled.set()

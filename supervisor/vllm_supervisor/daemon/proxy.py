@@ -1,13 +1,15 @@
-"""Connects the proxy to the state machine, to the adapter and to the current launch."""
+"""Connects the proxy to the state of the service, to the adapter and to the launches."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 from vllm_supervisor.core.command import Command
 from vllm_supervisor.core.machine.events import CureConfirmed, Event
-from vllm_supervisor.core.machine.state import InstanceState
 from vllm_supervisor.core.routing import Routing, route
+from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.health.watch import LaunchWatch
 from vllm_supervisor.model.records import Transition
@@ -15,6 +17,7 @@ from vllm_supervisor.process.leftovers import Leftovers
 from vllm_supervisor.proxy import loras
 from vllm_supervisor.proxy.context import ProxyContext
 from vllm_supervisor.proxy.forwarding import Forwarding
+from vllm_supervisor.proxy.replicas import Replicas
 from vllm_supervisor.proxy.server import ProxyServer
 from vllm_supervisor.proxy.upstream import Upstream
 from vllm_supervisor.util.socket_file import PinnedSocket
@@ -25,21 +28,32 @@ _LAST_ANSWERS_TIMEOUT = 1.0
 _FILE_TIMEOUT = 5.0
 
 
-class _CurrentEngine:
-    def __init__(self, watch: Callable[[], LaunchWatch], post: Callable[[Event], None]) -> None:
-        self._watch = watch
+class WatchedLaunch(Protocol):
+    watch: LaunchWatch
+
+    @property
+    def takes_lora_changes(self) -> bool: ...
+
+
+class _EngineInSlot:
+    def __init__(self, launch: Callable[[], WatchedLaunch], post: Callable[[Event], None]) -> None:
+        self._launch = launch
         self._post = post
 
     @property
     def shows_failure(self) -> bool:
-        observations = self._watch().observations
+        observations = self._launch().watch.observations
         return observations.log.alarmed or observations.told_to_stop_at is not None
 
+    @property
+    def takes_lora_changes(self) -> bool:
+        return self._launch().takes_lora_changes
+
     def probe_now(self) -> None:
-        self._watch().observations.alarm.set()
+        self._launch().watch.observations.alarm.set()
 
     async def completes_request(self, tokens: int) -> bool:
-        prober = self._watch().prober
+        prober = self._launch().watch.prober
         return prober is not None and await prober.completes_request(tokens)
 
     def confirm_cure(self, launch: int) -> None:
@@ -50,64 +64,85 @@ class Proxy:
     def __init__(
         self,
         spec: ServiceSpec,
-        instance: InstanceState,
-        watch: Callable[[], LaunchWatch],
+        service: ServiceState,
+        launch_in: Callable[[int], WatchedLaunch],
         post: Callable[[Event], None],
     ) -> None:
-        assert spec.target.uds is not None
         assert spec.adapter.proxy is not None
-        self.socket = PinnedSocket(spec.target.uds)
         self._spec = spec
-        self._socket_file = spec.target.uds
+        self._socket_files = [str(spec.in_slot(n).target.uds) for n in range(len(service.engines))]
+        self.sockets = [PinnedSocket(file) for file in self._socket_files]
         self._support = support = spec.adapter.proxy
-        self._watch = watch
-        self._routing = Routing.first(instance)
+        self._launch_in = launch_in
+        self._routing = Routing.first(service)
+        engines = [
+            (_EngineInSlot(partial(launch_in, slot), post), Upstream.on_socket(socket.path))
+            for slot, socket in enumerate(self.sockets)
+        ]
         self._context = context = ProxyContext(
             spec.settings,
             self._routing,
-            support.api(instance.command, spec.environ, spec.settings, {}),
-            _CurrentEngine(watch, post),
-            Upstream(self.socket.path),
+            support.api(service.primary.command, spec.environ, spec.settings, {}),
+            engines,
             Forwarding(support.trusted_proxies(spec.command, spec.environ)),
         )
         self.dispatcher = context.dispatcher
         self.loras = context.loras
+        self.replicas = Replicas(context, spec.settings.failover, spec.public_target)
         self._server = ProxyServer(
             context, spec.public_target, support.tls(spec.command), spec.settings.proxy_buffer
         )
 
-    def on_socket(self, command: Command) -> Command:
-        moved: Command = self._support.on_socket(command, self._socket_file)
-        return moved
+    def in_slot(self, command: Command, slot: int) -> Command:
+        """Return the command as it runs behind the proxy, in this slot."""
+        settings, support = self._spec.settings, self._support
+        if slot:
+            command = support.with_variables(command, dict(settings.standby_env))
+        if settings.standby == "asleep":  # Both engines get this, so that they behave alike.
+            command = support.able_to_sleep(command)
+        placed: Command = support.on_socket(command, self._socket_files[slot])
+        return placed
 
-    async def listen(self) -> None:
+    async def listen(self, slot: int) -> None:
         """Call this before each launch. It raises OSError if either address cannot be used."""
-        await within(_FILE_TIMEOUT, in_thread(self._prepare_files))
+        await within(_FILE_TIMEOUT, in_thread(partial(self._prepare_files, slot)))
         await self._server.listen()
 
-    def follow(self, instance: InstanceState, transition: Transition) -> None:
+    def follow(self, service: ServiceState, slot: int, transition: Transition) -> None:
         """Requests follow the state machine even if the adapter raises an error."""
-        before, self._routing = self._routing, self._route(instance, transition)
-        if self._routing.endpoint and not before.endpoint:  # Its version is known only now.
+        before, self._routing = self._routing, self._route(service, transition)
+        endpoint = self._routing.endpoint
+        if endpoint and endpoint is not before.endpoint:  # Its version is known only now.
             with errors_logged("could not describe the new engine's API"):
-                spec, facts = self._spec, self._watch().observations.log.facts
-                api = self._support.api(instance.command, spec.environ, spec.settings, facts)
+                spec, facts = (
+                    self._spec,
+                    self._launch_in(endpoint.slot).watch.observations.log.facts,
+                )
+                api = self._support.api(service.current.command, spec.environ, spec.settings, facts)
                 self._context.api = api
-        self._context.follow(self._routing, transition)
+        self._context.follow(self._routing, slot, transition)
 
-    async def restore_loras(self) -> None:
+    async def restore_loras(self, slot: int) -> None:
         spec = self._spec
-        await loras.restore(self._context, spec.settings.startup_stall_timeout, spec.secrets)
+        await loras.restore(self._context, slot, spec.settings.startup_stall_timeout, spec.secrets)
 
-    async def drain(self, exited: asyncio.Event) -> None:
+    async def drain(self, slot: int, exited: asyncio.Event) -> None:
         """Let requests finish, and cut the rest before the engine is told to stop.
 
         On some routes, vLLM reports a request that it aborts as complete. The engine's own shutdown
         timeout would have let requests run for longer, so it is added here.
         """
         timeout = self._spec.settings.drain_timeout + self._spec.shutdown_timeout
-        await until(lambda: self.dispatcher.is_idle or exited.is_set(), timeout)
-        self._context.upstream.cut()
+        await until(lambda: self.dispatcher.engines[slot].is_idle or exited.is_set(), timeout)
+        self._context.links[slot].upstream.cut()
+
+    async def drain_replicas(self) -> bool:
+        """The answers from replicas pass through us, so our exit would cut them."""
+        timeout = self._spec.settings.drain_timeout
+        is_idle = await until(lambda: not self.dispatcher.has_forwarded_requests, timeout)
+        for upstream in self._context.replicas.values():
+            upstream.cut()
+        return is_idle
 
     async def finish(self) -> None:
         """Let the last refusals go out."""
@@ -115,13 +150,13 @@ class Proxy:
         await asyncio.sleep(0.02)
         self._server.close()
 
-    def _route(self, instance: InstanceState, transition: Transition) -> Routing:
+    def _route(self, service: ServiceState, transition: Transition) -> Routing:
         with errors_logged("could not tell whether the engine has the safest settings"):
-            return route(self._routing, instance, transition)
+            return route(self._routing, service, transition)
         # Without the last fault, the endpoint does not count as safest, so it refuses no request.
-        return route(replace(self._routing, serving_fault=None), instance, transition)
+        return route(replace(self._routing, serving_fault=None), service, transition)
 
-    def _prepare_files(self) -> None:
+    def _prepare_files(self, slot: int) -> None:
         self._spec.folder.make(self._spec.folder.runtime_dir)
-        for path in filter(None, (self._socket_file, self._spec.public_target.uds)):
+        for path in filter(None, (self._socket_files[slot], self._spec.public_target.uds)):
             Leftovers.inherited(path).remove()  # A socket on which something listens is kept.

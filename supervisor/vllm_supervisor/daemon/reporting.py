@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from vllm_supervisor import __version__
-from vllm_supervisor.core.machine.table import Decision
+from vllm_supervisor.core.service.step import Decision
 from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.gpu.nvml import driver_version
 from vllm_supervisor.logs.explain import without_secrets
@@ -46,7 +46,7 @@ class Reporters:
         store: StatusStore,
         state_store: StateStore,
         webhook: Webhook | None,
-        evidence: Callable[[], Evidence],
+        evidence_in: Callable[[int], Evidence],
     ) -> None:
         self._spec = spec
         self._store = store
@@ -54,12 +54,14 @@ class Reporters:
         self._webhook = webhook
         self._systemd = Notifier(store, os.environ)
         self._aftermath = Aftermath()
+        self._slot = 0
+        """The slot of the engine whose transition is being reported."""
         self._recount: asyncio.Task[None] | None = None
         self._recorder = IncidentRecorder(
             state_store.unfinished,
             spec.secrets,
             self._launch_info,
-            evidence,
+            lambda: evidence_in(self._slot),
             lambda: store.traffic().outcomes + store.traffic().carried_over,
             self._fit_advice,
         )
@@ -74,13 +76,13 @@ class Reporters:
             tasks.start("the webhook", self._webhook.deliver)
 
     def report(self, decision: Decision) -> None:
-        self._store.instance = decision.instance
+        self._store.service, self._slot = decision.service, decision.slot
         with errors_logged("could not store the history"):
-            self._state_store.save_history(decision.instance.history)
+            self._state_store.save_history(decision.service.history)
         if decision.transition:
             self._report_transition(decision.transition)
         with errors_logged("could not add the cure to its incident"):
-            if incident := self._aftermath.revised(decision.instance, self._store.clock()):
+            if incident := self._aftermath.revised(decision.service.primary, self._store.clock()):
                 self._state_store.revise_incident(incident)
 
     def _report_transition(self, transition: Transition) -> None:
@@ -118,7 +120,7 @@ class Reporters:
             return
         self._store.incident = incident.id
         self._state_store.save_incident(incident)
-        self._aftermath.follow(incident, self._store.instance)
+        self._aftermath.follow(incident, self._store.service.primary)
         if self._webhook and (notice := self._notices.of(incident, self._store.ready)):
             self._webhook.send(notice)
         if self._recount:
@@ -144,12 +146,12 @@ class Reporters:
         return replace(fault, advice=advice)
 
     def _launch_info(self) -> LaunchInfo:
-        hidden = self._spec.secrets
+        hidden, instance = self._spec.secrets, self._store.service.engines[self._slot]
         return LaunchInfo(
             command=redact(shlex.join(redact(w, hidden) for w in self._spec.command.argv)),
-            changes=tuple(redact(change, hidden) for change in self._store.instance.changes),
+            changes=tuple(redact(change, hidden) for change in instance.changes),
             versions={
-                "vllm": self._store.engine().version,
+                "vllm": self._store.engine_in(self._slot).version,
                 "supervisor": __version__,
                 "nvidia_driver": driver_version(),
                 "system": f"{platform.system()} {platform.release()} {platform.machine()}",

@@ -10,7 +10,7 @@ from vllm_supervisor.core.command import Command
 from vllm_supervisor.engines.adapter import Adapter
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.settings import DEFINITIONS, ENV_PREFIX, Settings
+from vllm_supervisor.model.settings import DEFINITIONS, ENV_PREFIX, FLAG_PREFIX, Settings
 from vllm_supervisor.model.target import Address, Target, WireProtocol
 from vllm_supervisor.model.text import secrets_in
 from vllm_supervisor.report import systemd
@@ -43,10 +43,14 @@ class ServiceSpec:
         return self.public_target != self.target
 
     @property
+    def relaunches(self) -> bool:
+        must_exit = self.settings.observe_only or self.command.spans_nodes
+        return self.settings.max_restarts > 0 and not must_exit
+
+    @property
     def has_spare(self) -> bool:
-        """A supervisor that never relaunches keeps no spare."""
-        relaunches = not (self.settings.observe_only or self.command.spans_nodes)
-        return self.settings.spare and relaunches and self.settings.max_restarts > 0
+        """A sleeping standby can seldom be renewed, and the spare then takes its place."""
+        return self.relaunches and (self.settings.spare or self.settings.standby == "asleep")
 
     @property
     def model(self) -> str | None:
@@ -60,6 +64,11 @@ class ServiceSpec:
     def shutdown_timeout(self) -> float:
         return self.adapter.shutdown_timeout(self.command)
 
+    def in_slot(self, slot: int) -> "ServiceSpec":
+        """The engine in the second slot has a socket of its own."""
+        socket_file = self.folder.runtime_dir / "engine-2.sock" if slot else None
+        return replace(self, target=replace(self.target, uds=str(socket_file))) if slot else self
+
 
 def prepare(loaded: Loaded, argv: list[str], environ: Mapping[str, str]) -> ServiceSpec:
     _require_program(argv[0])
@@ -67,6 +76,7 @@ def prepare(loaded: Loaded, argv: list[str], environ: Mapping[str, str]) -> Serv
     version = adapter.installed_version(command)
     public = target = _with_overrides(adapter.target(command, environ), settings)
     folder = Folder(state_root(settings.state_dir, environ) / folder_name(public, command.argv))
+    _check_failover(settings, adapter, command)
     # A headless node ignores the proxy setting, so that all nodes can have the same settings.
     if settings.proxy and public.protocol is not WireProtocol.HEADLESS:
         _check_proxy(settings, adapter, command, public)
@@ -85,7 +95,7 @@ def prepare(loaded: Loaded, argv: list[str], environ: Mapping[str, str]) -> Serv
         installed_version=version,
         warnings=(
             *stray_variables(environ),
-            *_caveats(command, public),
+            *_caveats(settings, command, public),
             *adapter.caveats(command, public),
         ),
         folder=folder,
@@ -128,9 +138,30 @@ def _check_proxy(
         raise UsageError(f"the proxy cannot move the engine to a private socket: {why}")
 
 
+def _check_failover(settings: Settings, adapter: Adapter[Any], command: Command) -> None:
+    has_standby = settings.standby != "off"
+    if (has_standby or settings.failover) and not settings.proxy:
+        name = "standby" if has_standby else "failover"
+        raise UsageError(f"{name} needs the proxy, which is off; add {FLAG_PREFIX}proxy")
+    if not has_standby:
+        return
+    try:
+        adapter.check_rule((), dict(settings.standby_env))
+    except ValueError:
+        raise UsageError("standby-env cannot set the API key: both engines need the same") from None
+    obstacles = (
+        command.spans_nodes and "one node of several cannot run a second engine",
+        settings.max_restarts == 0 and "max-restarts is 0, so the first fault ends the supervisor",
+        settings.standby == "asleep" and adapter.proxy and adapter.proxy.sleep_obstacle(command),
+    )
+    if why := next(filter(None, obstacles), None):
+        raise UsageError(f"standby: {settings.standby} cannot work here, because {why}")
+
+
 def _secrets_in_settings(settings: Settings, adapter: Adapter[Any]) -> set[str]:
     values = (getattr(settings, name) for name, each in DEFINITIONS.items() if each.is_secret)
     found = {str(value) for value in values if value}
+    found |= {*secrets_in(dict(settings.standby_env))}
     for rule in settings.rules:
         found |= {*secrets_in(rule.env), *adapter.secrets_in_flags(rule.flags)}
     return found
@@ -144,8 +175,10 @@ def _engine_environ(environ: Mapping[str, str]) -> dict[str, str]:
     return {"PYTHONUNBUFFERED": "1", **theirs}
 
 
-def _caveats(command: Command, target: Target) -> list[str]:
+def _caveats(settings: Settings, command: Command, target: Target) -> list[str]:
     caveats = []
+    if settings.standby_env and settings.standby == "off":
+        caveats.append("standby-env has no effect, because standby is off")
     if command.spans_nodes:
         caveats.append(
             "this is one node of several, so after a fault it exits and never relaunches"

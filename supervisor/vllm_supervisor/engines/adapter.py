@@ -54,6 +54,18 @@ class ProxySupport(ABC, Generic[C]):
         """Return the command that serves plain HTTP on this Unix socket."""
 
     @abstractmethod
+    def with_variables(self, command: C, variables: Environ) -> C:
+        """Return the command with these variables too. Those that a step has set stay."""
+
+    @abstractmethod
+    def sleep_obstacle(self, command: C) -> str | None:
+        """Return why this command cannot be put to sleep, if it cannot."""
+
+    @abstractmethod
+    def able_to_sleep(self, command: C) -> C:
+        """Return the command with what `Prober.sleep` needs. `api` blocks the routes that adds."""
+
+    @abstractmethod
     def tls(self, command: C) -> TlsOptions | None:
         """Return the TLS that the engine would have offered, and that the proxy now offers."""
 

@@ -88,6 +88,21 @@ def still_held(before: Sequence[Device], now: Sequence[Device]) -> list[Device]:
     ]
 
 
+def with_freed(devices: Sequence[Device], freed: Mapping[int, int]) -> list[Device]:
+    """Return the devices as they would be with this many more bytes free, by index."""
+    return [
+        device
+        if device.free is None
+        else replace(device, free=device.free + freed.get(device.index, 0))
+        for device in devices
+    ]
+
+
+def taken_since(before: Sequence[Device], now: Sequence[Device]) -> dict[int, int]:
+    was_free = {device.index: device.free or 0 for device in before}
+    return {d.index: max(0, was_free.get(d.index, 0) - d.free) for d in now if d.free is not None}
+
+
 def with_xids(found: Diagnosis, xids: Sequence[int], devices: Sequence[Device] = ()) -> Diagnosis:
     """Add what the driver reports. Unlike the log, it cannot be forged."""
     if any(device.is_lost for device in devices):

@@ -4,11 +4,19 @@ Without NVML, the monitor finds no devices and never delays a launch.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from vllm_supervisor.gpu import nvml
-from vllm_supervisor.gpu.devices import Device, recognised, still_held, used_by
+from vllm_supervisor.gpu.devices import (
+    Device,
+    recognised,
+    still_held,
+    taken_since,
+    used_by,
+    with_freed,
+)
 from vllm_supervisor.model.text import duration
 from vllm_supervisor.process.children import Children
 from vllm_supervisor.util.log import log
@@ -29,14 +37,22 @@ class GpuMonitor:
         environ: Mapping[str, str],
         memory_timeout: float,
         children: Children,
+        ours: list[Counter[int]],
     ) -> None:
-        """`choose` takes the names of the visible devices, and returns those of the engine."""
+        """`choose` takes the names of the visible devices, and returns those of the engine.
+
+        The monitors of one supervisor share `ours`, and each adds its `taken` to it.
+        """
+        self.taken: Counter[int] = Counter()
+        """The bytes that the engine held on each device when it was measured."""
+        self._ours = ours
+        ours.append(self.taken)
         self._choose = choose
         self._environ = environ
         self._memory_timeout = memory_timeout
         self._children = children
         self._before: list[Device] = []
-        """These are the devices as they were before the last launch."""
+        """These are the devices as they were before the last launch, without the other engine."""
         self._known: dict[int, Device] = {}
         self._has_warned_of_order = False
 
@@ -59,27 +75,40 @@ class GpuMonitor:
             log.warning("caveat", detail=_MIXED_MODELS)
         return [device for device in used or () if device.index in read]
 
+    async def measure(self) -> None:
+        """Call this when the engine has started, fallen asleep or woken."""
+        now = await self.look(_TIMEOUT_WHEN_IDLE)
+        self.taken.clear()
+        self.taken.update(taken_since(self._before, self._without_ours(now)))
+
     async def await_release(self) -> None:
-        """Wait until the driver has freed the device memory of the last launch.
+        """Wait until the driver has freed the device memory of the launches that have ended.
 
         vLLM measures the free memory when it starts, and a driver can be slow to free it.
         """
         clock, timeout = asyncio.get_running_loop().time, self._memory_timeout
         deadline = clock() + timeout
         now = await self.look(_TIMEOUT_WHEN_IDLE)
-        if held := still_held(self._before, now):
+        if held := self._still_held(now):
             detail = f"waiting up to {duration(timeout)} for device memory. {_describe(held)}"
             log.warning("memory_wait", detail=detail)
         while held and clock() < deadline:
             await asyncio.sleep(_POLL_EVERY)
             now = await self.look(_TIMEOUT_WHEN_IDLE)
-            held = still_held(self._before, now)
+            held = self._still_held(now)
         if held:
             log.warning(
                 "memory_held",
-                detail=f"launching although device memory is still in use. {_describe(held)}",
+                detail=f"going on although device memory is still in use. {_describe(held)}",
             )
-        self._before = now or self._before
+        self._before = self._without_ours(now) or self._before
+
+    def _without_ours(self, devices: list[Device]) -> list[Device]:
+        return with_freed(devices, sum(self._ours, Counter()))
+
+    def _still_held(self, now: list[Device]) -> list[Device]:
+        held = {device.index for device in still_held(self._before, self._without_ours(now))}
+        return [device for device in now if device.index in held]
 
     def listening_for_xids(self, on_xid: Callable[[int], None]) -> AbstractContextManager[None]:
         """While the context is open, call `on_xid` with each Xid error of the engine's devices."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from vllm_supervisor.health.core.output import OutputCheck
 from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.model.names import ProbeResult
+from vllm_supervisor.model.records import Generation
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.model.target import Target
 from vllm_supervisor.process.activity import Footprint
@@ -18,9 +19,20 @@ class ClientTraffic(Protocol):
 
     delivered_at: float
     error_at: float
+    longest_gap: float
 
     @property
     def has_unseen_work(self) -> bool: ...
+
+
+class Reports(NamedTuple):
+    """Where the health checks of one launch report what is not a fault."""
+
+    output: Callable[[str | None], None]
+    speed: Callable[[Generation], None]
+    stall: Callable[[float], None]
+    progress: Callable[[float], None]
+    """It takes the length of the gap that has just ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +47,8 @@ class HealthContext:
     traffic: ClientTraffic | None
     is_serving: Callable[[], bool]
     is_paused: Callable[[], bool]
+    stall_timeout: Callable[[], float | None]
+    longest_gap: Callable[[], float]
     on_probe: Callable[[ProbeResult, float], None]
     on_probe_skipped: Callable[[], None]
     output_check: OutputCheck = field(default_factory=OutputCheck)

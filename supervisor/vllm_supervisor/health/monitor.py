@@ -6,21 +6,22 @@ stays. The core judges the evidence; log text only hastens a probe.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
-from vllm_supervisor.health.context import HealthContext
+from vllm_supervisor.health.context import HealthContext, Reports
 from vllm_supervisor.health.core.hang import HangDetector
 from vllm_supervisor.health.core.output import is_degenerate
 from vllm_supervisor.health.core.probes import HEALTHY_RESULTS, ProbeVerdict
+from vllm_supervisor.health.core.stall import StallDetector
 from vllm_supervisor.health.observations import Observations
 from vllm_supervisor.health.pacing import ProbePacer
 from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.health.speed_meter import SpeedMeter
 from vllm_supervisor.health.ticker import Ticker
 from vllm_supervisor.model.names import ProbeResult
-from vllm_supervisor.model.records import Generation, Symptom
+from vllm_supervisor.model.records import Symptom
 from vllm_supervisor.process import activity
 from vllm_supervisor.util.client import Client
 from vllm_supervisor.util.log import log
@@ -40,21 +41,21 @@ class HealthMonitor:
         client: Client,
         prober: Prober,
         environ: Mapping[str, str],
-        on_output: Callable[[str | None], None],
-        on_speed: Callable[[Generation], None],
+        reports: Reports,
     ) -> None:
         self._context = context
         self._observations = observations
         self._client = client
         self._prober = prober
-        self._meter = SpeedMeter(context, prober, on_speed)
+        self._meter = SpeedMeter(context, prober, reports.speed)
         self._pacer = ProbePacer(context, observations, prober, self._meter)
         self._environ = environ
-        self._on_output = on_output
+        self._reports = reports
         self._judge = ProbeVerdict(context.listens_only_when_ready)
         self._hang_timeout = context.settings.hang_timeout
         self._look_every = min(1.0, self._hang_timeout / 8)
         self._detector: HangDetector | None = None
+        self._stalls = StallDetector(precision=2 * self._look_every)
         self._probe_now = asyncio.Event()
         self._reported_problem = ""
 
@@ -159,6 +160,18 @@ class HealthMonitor:
                 self._detector.advance(elapsed)
                 if symptom := self._detector.verdict():
                     return symptom
+            self._judge_stall(is_watching and self._context.is_serving())
+
+    def _judge_stall(self, is_watching: bool) -> None:
+        context, stalls, in_stream = self._context, self._stalls, self._pacer.take_gap()
+        if not is_watching or (timeout := context.stall_timeout()) is None:
+            return
+        was_stalled = stalls.is_stalled
+        gap = stalls.see(self._detector, timeout, in_stream)
+        if stalls.is_stalled and not was_stalled:
+            self._reports.stall(stalls.without_progress)
+        elif not stalls.is_stalled and (was_stalled or gap > context.longest_gap()):
+            self._reports.progress(gap)
 
     async def _follow_metrics(self) -> NoReturn:
         """While a probe is overdue, the counters tell a full queue from a hang."""
@@ -189,7 +202,7 @@ class HealthMonitor:
         while True:
             detector = await self._until_probe_is_overdue()
             if (await in_thread(partial(activity.usage, shim))).compiler_running:
-                detector.note_activity()
+                detector.note_compiler()
 
     async def _look_for_clients(self, shim: int) -> NoReturn:
         while True:
@@ -220,7 +233,7 @@ class HealthMonitor:
             sample = await prober.sample()
             problem = judge.judge(text, sample.corrupted if sample else None)
             if problem or text is not None:
-                self._on_output(problem)
+                self._reports.output(problem)
             await asyncio.sleep(settings.output_check_interval)
 
     async def _until_probe_is_overdue(self) -> HangDetector:

@@ -41,6 +41,13 @@ class ProbePacer:
         """One data-parallel engine's tokens say nothing of another, so there they do not count."""
         return self._traffic.delivered_at if self._traffic and self._prober.engine is None else 0.0
 
+    def take_gap(self) -> float:
+        """Return the longest pause that a stream has had since the last call."""
+        if self._traffic is None:
+            return 0.0
+        gap, self._traffic.longest_gap = self._traffic.longest_gap, 0.0
+        return gap
+
     def take_stall(self) -> float:
         """Return for how long the engine has stood still with work to do, before this probe."""
         busy_at, self._busy_at = self._busy_at, None

@@ -36,5 +36,11 @@ class Prober(Protocol):
     async def greedy_answer(self) -> str | None:
         """Return the text of a short greedy answer. None proves nothing."""
 
+    async def sleep(self, timeout: float) -> str | None:
+        """Make the engine give up its device memory. Return the problem if that fails."""
+
+    async def wake(self, timeout: float) -> str | None:
+        """Undo `sleep`. Return the problem if that fails."""
+
     async def completes_request(self, tokens: int) -> bool:
         """Send a request of ordinary size, and say whether it was answered."""

@@ -2,18 +2,18 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
 from vllm_supervisor.health import unprobed
-from vllm_supervisor.health.context import HealthContext
+from vllm_supervisor.health.context import HealthContext, Reports
 from vllm_supervisor.health.core.startup import StartupClock
 from vllm_supervisor.health.monitor import HealthMonitor
 from vllm_supervisor.health.observations import Observations
 from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.health.ticker import Ticker
-from vllm_supervisor.model.records import Generation, Symptom
+from vllm_supervisor.model.records import Symptom
 from vllm_supervisor.model.target import Target, WireProtocol
 from vllm_supervisor.process import activity
 from vllm_supervisor.util.client import Client
@@ -28,15 +28,13 @@ class LaunchWatch:
         context: HealthContext,
         observations: Observations,
         environ: Mapping[str, str],
-        on_output: Callable[[str | None], None],
-        on_speed: Callable[[Generation], None],
+        reports: Reports,
     ) -> None:
         self.observations = observations
         self.prober: Prober | None = None
         self._context = context
         self._environ = environ
-        self._on_output = on_output
-        self._on_speed = on_speed
+        self._reports = reports
         self._client: Client | None = None
 
     async def until_fault(self, shim: int, stall_timeout: float, port_was_taken: bool) -> Symptom:
@@ -96,8 +94,7 @@ class LaunchWatch:
                 client,
                 self.prober,
                 self._environ,
-                self._on_output,
-                self._on_speed,
+                self._reports,
             )
             return await monitor.until_fault(shim)
         finally:

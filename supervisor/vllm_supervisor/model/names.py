@@ -73,12 +73,20 @@ class RequestOutcome(Name):
     RESUMED = "resumed"
     FAILED = "failed"
     REFUSED = "refused"
+    FORWARDED = "forwarded"
 
 
 class SpareState(Name):
     OFF = "off"
     NONE = "none"
     PREPARING = "preparing"
+    READY = "ready"
+
+
+class StandbyState(Name):
+    OFF = "off"
+    NONE = "none"
+    STARTING = "starting"
     READY = "ready"
 
 
@@ -148,6 +156,16 @@ class Reason(Name):
     CURE_CONFIRMED = "cure_confirmed"
     CURE_FOUND = "cure_found"
     RETRY_WINDOW = "retry_window"
+    STALLED = "stalled"
+    STALL_ENDED = "stall_ended"
+    # These happen only with a standby.
+    FAILED_OVER = "failed_over"
+    SWITCHED_BACK = "switched_back"
+    STANDBY_READY = "standby_ready"
+    STANDBY_WAKING = "standby_waking"
+    STANDBY_FAILED = "standby_failed"
+    STANDBY_ENDED = "standby_ended"
+    STANDBY_MISSING = "standby_missing"
     # These are the operator's commands.
     RESTART_ASKED = "restart_asked"
     PAUSED = "paused"

@@ -81,6 +81,13 @@ class PoisonRequest:
 
 
 @dataclass(frozen=True)
+class ReplicaStatus:
+    url: str
+    ready: bool
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     kind: FaultKind
     phase: Phase | None
@@ -123,6 +130,12 @@ class Transition:
     """The drill that caused the fault, if one did."""
     poison_request: PoisonRequest | None = None
     """The request that is refused from now on."""
+    is_of_standby: bool = False
+    """True if the launch took no requests, and another engine did. `state` is the service's."""
+    is_recovering: bool = False
+    """True while a failed engine is being diagnosed or restarted, even if another one serves."""
+    stalled_for: float = 0.0
+    """For how long the clients had waited, if requests were moved off an engine that stalled."""
 
     @property
     def new_fault(self) -> Diagnosis | None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from vllm_supervisor.model import values
 from vllm_supervisor.model.records import SiteRule
 from vllm_supervisor.model.target import Address
-from vllm_supervisor.model.values import Plan, Window
+from vllm_supervisor.model.values import Plan, Variables, Window
 
 FLAG_PREFIX = "--supervisor-"
 ENV_PREFIX = "VLLM_SUPERVISOR_"
@@ -27,6 +27,8 @@ class Definition:
     at_least: int | None = None
     is_secret: bool = False
     names_steps: bool = False
+    separators: str = ""
+    """What joins the items if the YAML file has a list. Each one allows one level of lists."""
 
     @property
     def is_switch(self) -> bool:
@@ -124,9 +126,14 @@ class Settings:
         "and + joins the steps of one rung.",
         values.ladder,
         names_steps=True,
+        separators=",+",
     )
     forbid_steps: tuple[str, ...] = _setting(
-        "none", "Never take these steps. Commas separate them.", values.steps, names_steps=True
+        "none",
+        "Never take these steps. Commas separate them.",
+        values.steps,
+        names_steps=True,
+        separators=",+",
     )
     min_model_len: int | None = _setting(
         None,
@@ -181,6 +188,32 @@ class Settings:
     )
     spare: bool = _setting(
         False, "Keep a process ready that has done the engine's imports, to shorten a restart."
+    )
+    standby: Literal["off", "awake", "asleep"] = _setting(
+        "off",
+        "Keep a second, fully started engine. awake keeps it ready beside the first, and asleep "
+        "keeps it in sleep mode on the same devices. This needs the proxy.",
+        str.lower,
+    )
+    standby_env: Variables = _setting(
+        "none",
+        "Set these variables for the second engine, such as CUDA_VISIBLE_DEVICES=1. "
+        "Spaces separate them.",
+        values.variables,
+        separators=" ",
+    )
+    failover: tuple[str, ...] = _setting(
+        "none",
+        "While no engine serves here, send requests to the replicas at these URLs. "
+        "Commas separate them. This needs the proxy.",
+        values.urls,
+        separators=",",
+    )
+    failover_after: float | Literal["auto", "off"] = _setting(
+        "auto",
+        "Move requests to a standby or a replica after this long with no progress. auto means "
+        "five times the longest normal gap, and at least 10s. off means only after a fault.",
+        values.stall_time,
     )
     webhook: str | None = _setting(
         None,

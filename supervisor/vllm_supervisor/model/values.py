@@ -1,6 +1,7 @@
 """Reads each kind of setting from its text. A ValueError says what was expected."""
 
 import re
+import shlex
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -11,6 +12,9 @@ from vllm_supervisor.model.target import Address
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SUFFIXED_NUMBER = re.compile(r"(\d{1,30}(?:\.\d+)?)([kmgt])|(\d{1,30})([KMGT])")
 
+_ASSIGNMENT = r"[A-Za-z_]\w*="
+
+Variables = tuple[tuple[str, str], ...]
 Plan = tuple[tuple[str, ...], ...]
 """Rungs of step names, the cheapest first. Each failure takes one rung, and the rungs add up."""
 
@@ -72,6 +76,29 @@ def url(value: str) -> str:
     if parts.port == 0:  # Reading the port is what checks its range.
         raise ValueError("the port cannot be 0")
     return value
+
+
+def urls(value: str) -> tuple[str, ...]:
+    parts = [] if value.strip().lower() == "none" else re.findall(r"[^\s,]+", value)
+    return tuple(dict.fromkeys(map(url, parts)))
+
+
+def variables(value: str) -> Variables:
+    """Read assignments as a shell does. A comma that comes before a new name separates, too."""
+    words = [] if value.strip().lower() == "none" else shlex.split(value)
+    pairs = [pair for word in words for pair in re.split(f",(?={_ASSIGNMENT}|$)", word) if pair]
+    if "\0" in value or not all(re.match(_ASSIGNMENT, pair) for pair in pairs):
+        raise ValueError("expected variables, such as CUDA_VISIBLE_DEVICES=2,3 OMP_NUM_THREADS=8")
+    return tuple(dict(pair.partition("=")[::2] for pair in pairs).items())
+
+
+def stall_time(value: str) -> float | str:
+    if (word := value.strip().lower()) in {"auto", "off"}:
+        return word
+    try:
+        return seconds(value)
+    except ValueError:
+        raise ValueError("expected auto, off or a duration above zero, such as 20s") from None
 
 
 def length(value: str) -> int:

@@ -52,6 +52,16 @@ def usage(shim: int, disk_only: bool = False) -> Usage:
     return Usage(io_bytes, memory_bytes, compiler_running)
 
 
+def private_memory(shim: int) -> int:
+    """Return the bytes that a second launch would need too. It can share the mapped files."""
+    total = 0
+    for process in tree.members(shim):
+        with suppress(psutil.Error):
+            memory = process.memory_info()
+            total += memory.rss - memory.shared
+    return total
+
+
 def compile_cache_stamp(footprint: Footprint, environ: Mapping[str, str]) -> float:
     """Return a number that changes when a compiler inside the engine adds to its cache."""
     variables = (*footprint.cache_variables, *_CACHE_VARIABLES)

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from vllm_supervisor.model.target import Target
+from vllm_supervisor.process import tree
 
 _ACCELERATOR = re.compile(r"/dev/(?:(?:nvidia|neuron|davinci|accel(?:/accel)?|vfio/)\d+|kfd)")
 _HOSTS_OWN_NAMESPACE = "pid:[4026531836]"
@@ -32,6 +33,11 @@ def of_address(target: Target) -> list[str]:
 def of_accelerators() -> list[str]:
     """Name the processes that have an accelerator open, among those that we may inspect."""
     return [_name(pid) for pid in psutil.pids() if _holds_accelerator(pid)][:MOST_HOLDERS]
+
+
+def has_accelerator(shim: int) -> bool:
+    """Say whether a process of this launch has an accelerator open."""
+    return any(_holds_accelerator(process.pid) for process in tree.members(shim))
 
 
 def name_of_host_pid(pid: int) -> str:

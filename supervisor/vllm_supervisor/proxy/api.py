@@ -1,8 +1,10 @@
 """Defines what the proxy needs to know about an engine's HTTP API. Each adapter supplies it."""
 
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from vllm_supervisor.proxy.core.failover import Model
 from vllm_supervisor.proxy.core.loras import LoraChange
 from vllm_supervisor.proxy.core.requests import RequestInfo
 from vllm_supervisor.proxy.core.streams import Stream
@@ -17,6 +19,8 @@ class RouteKind(Enum):
     """It loads or unloads a LoRA adapter, which must be done again on each new engine."""
     OTHER = auto()
     """It may change the server, so it is never held or replayed."""
+    BLOCKED = auto()
+    """The engine has it only because the supervisor needs to put it to sleep."""
 
     @property
     def may_be_held(self) -> bool:
@@ -30,6 +34,13 @@ class ClientRequest(NamedTuple):
 
 
 class Api(Protocol):
+    @property
+    def models(self) -> Mapping[str, Model]:
+        """The models that the command will serve, by name."""
+
+    def read_models(self, answer: bytes) -> Mapping[str, Model]:
+        """Return the models in an answer from /v1/models, by name."""
+
     def kind_of(self, method: str, path: str) -> RouteKind: ...
 
     def needs_key(self, method: str, path: str) -> bool: ...

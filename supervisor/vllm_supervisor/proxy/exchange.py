@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NoReturn
 
 import aiohttp
 from aiohttp import web
@@ -19,11 +20,19 @@ from vllm_supervisor.proxy.core.sse import HOLDING_BACK, RESTARTING
 from vllm_supervisor.proxy.core.streams import Doubt, ReplyReader, SeamError, Subrequest
 from vllm_supervisor.proxy.limits import Allowance
 from vllm_supervisor.proxy.passing import copy_reply, refusal_response, response_like
-from vllm_supervisor.proxy.upstream import BREAKS, TIME_TO_DIE, end_to_end, is_shortage
-from vllm_supervisor.util.waiting import all_of, until, within
+from vllm_supervisor.proxy.upstream import (
+    BREAKS,
+    FORWARDED_HEADER,
+    TIME_TO_DIE,
+    end_to_end,
+    is_shortage,
+)
+from vllm_supervisor.util.waiting import all_of, first_of, until, within
 
 _LARGEST_CHECKED_REPLY = 2**20
 _MOST_SUBREQUESTS_AT_ONCE = 16
+_TURNED_DOWN = {401, 403, 404, 429, *range(300, 400)}
+"""From a replica, these say that it differs from us or is full, and not that the request is bad."""
 _CONFIRMATION_TIMEOUT = 5.0
 _EXIT_TIMEOUT = 30.0
 _TIME_TO_READ_THE_LOG = 0.001
@@ -49,7 +58,10 @@ class Exchange:
         self._allowance = allowance
         self._headers = context.headers_for(request, "content-length", "accept-encoding")
         self._info, self._stream = context.api.read(request.method, request.path, body)
-        self._pending = PendingRequest(self._info, allowance.has_key)
+        self._pending = PendingRequest(
+            self._info, allowance.has_key, is_from_replica=FORWARDED_HEADER in request.headers
+        )
+        self._link = context.link
         self._is_answered = self._has_error = False
         self._response: web.StreamResponse | None = None
         """The response of a stream, once its head has gone out."""
@@ -64,6 +76,8 @@ class Exchange:
                 self._rewind()
                 if self._stream.is_whole:
                     return await self._finish(self._stream.ending())
+                if self._pending.is_from_replica:
+                    return self._hang_up()
                 self._dispatcher.retry(self._pending, self._clock())
         except RefusalError as refusal:
             self._dispatcher.note_refusal(self._pending)
@@ -81,10 +95,17 @@ class Exchange:
     def _is_lost(self) -> bool:
         return self._dispatcher.queue.has_lost(self._pending)
 
+    def _hang_up(self) -> web.StreamResponse:
+        """This tells the supervisor that sent the request that it was in flight at a fault."""
+        if self._request.transport:
+            self._request.transport.close()
+        return web.Response(status=500) if self._response is None else self._response
+
     async def _take_a_turn(self) -> web.StreamResponse:
         try:
             if not self._dispatcher.enter(self._pending, self._clock()):
                 await self._wait()
+            self._link = self._context.link
             return await self._ask_engine()
         finally:
             self._context.wakeups.pop(self._pending, None)
@@ -113,6 +134,8 @@ class Exchange:
         except BREAKS as error:
             if is_shortage(error):
                 raise RefusalError("The server is out of connections.", "overloaded") from None
+            if self._pending.replica:
+                self._leave_replica(was_taken=not isinstance(error, aiohttp.ClientConnectorError))
             await self._raise_if_engine_is_lost(wait=TIME_TO_DIE)
             message = "The engine dropped the connection."
             raise RefusalError(message, "connection_dropped", 502) from None
@@ -127,7 +150,24 @@ class Exchange:
     async def _send(self, method: str, target: str, body: bytes) -> aiohttp.ClientResponse:
         if self._is_lost:
             raise _EngineLostError
-        return await self._context.upstream.send(method, target, self._headers, body)
+        pending = self._pending
+        if pending.replica is None:
+            return await self._link.upstream.send(method, target, self._headers, body, pending)
+        upstream = self._context.replicas[pending.replica]
+        reply = await upstream.send(method, target, self._headers, body, pending)
+        if reply.status == 503:
+            reply.close()
+            self._leave_replica(was_taken=False)
+        if reply.status in _TURNED_DOWN or (not reply.ok and self._response is not None):
+            reply.close()
+            pending.must_stay = True
+            raise _EngineLostError
+        return reply
+
+    def _leave_replica(self, was_taken: bool) -> NoReturn:
+        """We cannot see why a replica fails a request, so the request comes back in every case."""
+        self._dispatcher.note_replica_failure(self._pending, was_taken)
+        raise _EngineLostError
 
     async def _send_all(self, subrequests: Sequence[Subrequest]) -> web.StreamResponse | None:
         """Return the response if the answer is not a stream."""
@@ -179,7 +219,7 @@ class Exchange:
                 await self._raise_if_engine_stops()
             # A response in the background is answered before the engine has seen it.
             if self._info.may_replay:
-                self._dispatcher.note_delivery(self._clock())
+                self._dispatcher.note_delivery(self._pending, self._clock())
             self._is_answered = True
         self._pending.is_committed = True
         if self._response is not None:
@@ -212,6 +252,7 @@ class Exchange:
                     await self._raise_if_engine_is_lost(wait=TIME_TO_DIE)
                     self._has_error = True
                 await self._pass_on(reader.accept())
+            self._pending.waiting_since = self._clock()
         if not codec.is_done:
             if subrequest.has_end_mark:
                 raise aiohttp.ClientPayloadError
@@ -250,29 +291,31 @@ class Exchange:
 
     async def _raise_if_engine_is_lost(self, wait: float = 0.0) -> None:
         """Return only if the engine is alive, so that the error is this request's own."""
-        context = self._context
+        if self._pending.replica:
+            self._leave_replica(was_taken=True)
+        link = self._link
         self._dispatcher.note_error(self._pending, self._clock())
         for pause in (0, wait) if wait else (0,):
-            await asyncio.sleep(pause)
-            if not self._is_lost and await context.upstream.is_dead():
-                context.engine.probe_now()
+            await (within(pause, link.closed.wait()) if pause else asyncio.sleep(0))
+            if not self._is_lost and await first_of(link.upstream.is_dead(), link.closed.wait()):
+                link.engine.probe_now()
                 if not self._is_lost:
-                    await within(_CONFIRMATION_TIMEOUT, context.closed.wait())
+                    await within(_CONFIRMATION_TIMEOUT, link.closed.wait())
             if self._is_lost:
                 raise _EngineLostError
         await self._raise_if_engine_stops()
 
     async def _raise_if_engine_stops(self) -> None:
         """An engine that someone else stops aborts its requests while /health still says 200."""
-        context, dispatcher = self._context, self._dispatcher
+        if self._pending.replica:
+            return
+        link = self._link
         await asyncio.sleep(_TIME_TO_READ_THE_LOG)
-        if context.engine_may_be_failing:
-            context.engine.probe_now()
-            await until(
-                lambda: not (dispatcher.is_open and context.engine_may_be_failing), _EXIT_TIMEOUT
-            )
+        if link.may_be_failing:
+            link.engine.probe_now()
+            await until(lambda: link.closed.is_set() or not link.may_be_failing, _EXIT_TIMEOUT)
         # An engine that we drain is lost too, but it aborts nothing before we have cut the rest.
-        if self._is_lost and (dispatcher.is_open or context.engine_may_be_failing):
+        if self._is_lost and link.may_be_failing:
             raise _EngineLostError
 
     async def _finish(self, data: bytes) -> web.StreamResponse:

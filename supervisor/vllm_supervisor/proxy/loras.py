@@ -14,6 +14,8 @@ from vllm_supervisor.proxy.upstream import BREAKS, TIME_TO_DIE, Upstream, end_to
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.waiting import within
 
+_COPY_TIMEOUT = 30.0
+
 
 async def pass_change(context: ProxyContext, request: web.BaseRequest) -> web.Response:
     """Raise one of BREAKS if the engine gives no reply."""
@@ -25,13 +27,18 @@ async def pass_change(context: ProxyContext, request: web.BaseRequest) -> web.Re
             raise RefusalError(message, "too_large", 413)
     headers = context.headers_for(request, "content-length", "accept-encoding")
 
+    link = context.link
+
     async def send() -> web.Response:
-        async with await context.upstream.send("POST", request.raw_path, headers, body) as reply:
+        async with await link.upstream.send("POST", request.raw_path, headers, body) as reply:
             answer = await reply.read()
-        change = context.api.read_lora_change(request.path, body)
-        if change and not context.loras.record(replace(change, headers=headers), reply.status):
-            detail = f"a restart will not restore more than {MOST_LORAS} LoRA adapters"
-            log.warning("lora_not_recorded", detail=detail)
+        if change := context.api.read_lora_change(request.path, body):
+            change = replace(change, headers=headers)
+            if not context.loras.record(change, reply.status):
+                detail = f"a restart will not restore more than {MOST_LORAS} LoRA adapters"
+                log.warning("lora_not_recorded", detail=detail)
+            if reply.status == 200:
+                await _copy_to_standby(context, change, link.slot)
         return web.Response(status=reply.status, headers=end_to_end(reply.headers), body=answer)
 
     # The engine makes the change even if the client leaves, so we must see its answer.
@@ -40,19 +47,29 @@ async def pass_change(context: ProxyContext, request: web.BaseRequest) -> web.Re
     return await asyncio.shield(sending)
 
 
-async def restore(context: ProxyContext, timeout: float, secrets: Collection[str]) -> None:
+async def restore(
+    context: ProxyContext, slot: int, timeout: float, secrets: Collection[str]
+) -> None:
     """Give a new engine the adapters that the last one had. If it dies, cancel this."""
     loras = context.loras
     for name in loras.names:
         if changes := loras.begin_restore(name):
             for change in changes:
-                answer = await within(timeout, _repeat(context.upstream, change))
+                answer = await within(timeout, _repeat(context.links[slot].upstream, change))
                 status, message = answer or (504, f"it did not answer in {duration(timeout)}")
                 loras.note_answer(change, status, message)
             loras.end_restore(name)
         if problem := loras.problems.get(name):
             detail = redact(f"could not restore the LoRA adapter {name}: {problem}", secrets)
             log.error("lora_not_restored", detail=printable(detail))
+
+
+async def _copy_to_standby(context: ProxyContext, change: LoraChange, done_on: int) -> None:
+    for link in context.links:
+        if link.slot != done_on and link.engine.takes_lora_changes:
+            answer = await within(_COPY_TIMEOUT, _repeat(link.upstream, change))
+            if change.is_load and answer and answer[0] != 200:
+                context.loras.problems[change.name] = f"the standby did not take it: {answer[1]}"
 
 
 async def _repeat(upstream: Upstream, change: LoraChange) -> tuple[int, str]:

@@ -53,7 +53,7 @@ async def pass_through(
     if request.headers.get("Upgrade", "").lower() == "websocket":
         return await _bridge(context, request)
     content = body() if request.body_exists else None
-    async with await context.upstream.send(
+    async with await context.link.upstream.send(
         request.method, request.raw_path, context.headers_for(request), content
     ) as reply:
         return await copy_reply(request, reply)
@@ -76,9 +76,10 @@ async def _bridge(context: ProxyContext, request: web.BaseRequest) -> web.Stream
     offered = [
         name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",")
     ]
+    upstream = context.link.upstream
     try:
-        far = await context.upstream.session.ws_connect(
-            context.upstream.url(request.raw_path),
+        far = await upstream.session.ws_connect(
+            upstream.url(request.raw_path),
             headers=context.headers_for(request, *_HANDSHAKE),
             protocols=list(filter(None, offered)),
             max_msg_size=_LARGEST_MESSAGE,

@@ -22,7 +22,7 @@ from vllm_supervisor.proxy.listener import KEEP_IDLE_FOR, Listener
 from vllm_supervisor.proxy.loras import pass_change
 from vllm_supervisor.proxy.passing import pass_through, refusal_response
 from vllm_supervisor.proxy.tls import Tls, TlsOptions
-from vllm_supervisor.proxy.upstream import BREAKS, LONGEST_HEADER
+from vllm_supervisor.proxy.upstream import BREAKS, FORWARDED_HEADER, IDENTITY_HEADER, LONGEST_HEADER
 from vllm_supervisor.util import tasks
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.socket_file import until_removed
@@ -121,6 +121,10 @@ class ProxyServer:
         is_open, is_overloaded = self._dispatcher.is_open, allowance.requests < 0
         if not request.raw_path.startswith("/"):
             return web.Response(status=400)
+        if kind is RouteKind.BLOCKED:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        if kind is RouteKind.HEALTH and FORWARDED_HEADER in request.headers:
+            return self._answer_replica(is_overloaded)
         # A full server is not dead, and must not fail its orchestrator's liveness check.
         if kind is RouteKind.HEALTH and (is_overloaded or not is_open):
             return web.Response(status=200 if is_open else 503)
@@ -143,6 +147,12 @@ class ProxyServer:
         is_plain_read = request.method in {"GET", "HEAD"} and "Upgrade" not in request.headers
         passing = partial(pass_through, self._context, request)
         return await self._pass(passing, reaches_model=is_allowed and not is_plain_read)
+
+    def _answer_replica(self, is_overloaded: bool) -> web.Response:
+        """Tell another supervisor whether it may send requests, and who we are."""
+        is_ready = self._dispatcher.takes_forwarded_requests and not is_overloaded
+        identity = f"{self._context.supervisor_id}-{self._context.link.generation}"
+        return web.Response(status=200 if is_ready else 503, headers={IDENTITY_HEADER: identity})
 
     async def _keep_and_relay(
         self, request: web.BaseRequest, kind: RouteKind, allowance: Allowance
@@ -184,13 +194,14 @@ class ProxyServer:
             await until(lambda: not dispatcher.queue.is_reserved)
             if not dispatcher.is_open:
                 raise dispatcher.unavailable()
-        dispatcher.note_passing(1, reaches_model, clock())
+        slot = self._context.link.slot
+        dispatcher.note_passing(slot, 1, reaches_model, clock())
         try:
             return await passing()
         except BREAKS:
             raise dispatcher.unavailable() from None
         finally:
-            dispatcher.note_passing(-1, reaches_model, clock())
+            dispatcher.note_passing(slot, -1, reaches_model, clock())
 
 
 def _bind(target: Target) -> socket.socket:

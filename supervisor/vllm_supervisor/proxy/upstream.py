@@ -1,9 +1,10 @@
-"""Sends the proxy's requests to the engine's private socket."""
+"""Sends the proxy's requests to an engine's private socket, or to a replica."""
 
 import asyncio
-from collections.abc import Mapping
+import ssl
+from collections.abc import Container, Mapping
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import aiohttp
 from multidict import CIMultiDict, MultiMapping
@@ -21,6 +22,11 @@ LONGEST_HEADER = 2**16
 TIME_TO_DIE = 0.2
 """An engine can break its requests this long before /health shows that it is dead."""
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_CONNECT_TIMEOUT = 5.0
+FORWARDED_HEADER = "X-Vllm-Supervisor-Forwarded"
+"""It marks a request from another supervisor, which is never held and never forwarded again."""
+IDENTITY_HEADER = "X-Vllm-Supervisor-Identity"
+"""In the reply to such a health check, it names the supervisor and its endpoint."""
 
 
 def end_to_end(headers: MultiMapping[str], *dropped: str) -> CIMultiDict[str]:
@@ -37,65 +43,98 @@ def is_shortage(error: BaseException) -> bool:
 
 
 class Upstream:
-    def __init__(self, socket_path: str) -> None:
+    def __init__(
+        self,
+        connector: aiohttp.BaseConnector,
+        origin: URL,
+        own_headers: Mapping[str, str],
+        tls_name: str | None = None,
+        connect_timeout: float | None = None,
+    ) -> None:
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.UnixConnector(socket_path, limit=0, keepalive_timeout=_KEEP_IDLE_FOR),
-            timeout=aiohttp.ClientTimeout(total=None),
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
             read_bufsize=_READ_AHEAD,
             max_field_size=LONGEST_HEADER,
         )
+        self._origin = origin
+        self._own_headers = own_headers
+        self._tls_name = tls_name
         self._clock = asyncio.get_running_loop().time
-        self._unanswered: set[asyncio.Future[aiohttp.ClientResponse]] = set()
-        self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
-        self._cuts = 0
+        self._unanswered: dict[asyncio.Future[aiohttp.ClientResponse], object] = {}
+        self._replies: WeakKeyDictionary[aiohttp.ClientResponse, object] = WeakKeyDictionary()
+        """These two map each request in flight to its owner."""
         self._health_check = asyncio.Lock()
         self._health_asked_at, self._was_dead = -1.0, False
 
-    @staticmethod
-    def url(target: str) -> URL:
+    @classmethod
+    def on_socket(cls, path: str) -> "Upstream":
+        connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_IDLE_FOR)
+        return cls(connector, URL("http://localhost"), {})
+
+    @classmethod
+    def of_replica(cls, address: URL, listed: URL, tls: ssl.SSLContext | None) -> "Upstream":
+        """Connect to one address of the listed URL, whose name the certificate must have."""
+        connector = aiohttp.TCPConnector(ssl=tls or True, limit=0, keepalive_timeout=_KEEP_IDLE_FOR)
+        headers = {"Host": listed.raw_authority, FORWARDED_HEADER: "1"}
+        tls_name = listed.raw_host if listed.scheme == "https" else None
+        return cls(connector, address, headers, tls_name, _CONNECT_TIMEOUT)
+
+    def url(self, target: str) -> URL:
         """Keep the path as it came, so that the engine's check of the key sees what ours did."""
         path, _, query = target.partition("?")
+        scheme, authority = self._origin.scheme, self._origin.raw_authority
         return URL.build(
-            scheme="http", host="localhost", path=path, query_string=query, encoded=True
+            scheme=scheme, authority=authority, path=path, query_string=query, encoded=True
         )
 
     async def send(
-        self, method: str, target: str, headers: Mapping[str, str], body: Any
+        self, method: str, target: str, headers: Mapping[str, str], body: Any, owner: object = None
     ) -> aiohttp.ClientResponse:
-        url = self.url(target)
+        """No redirect is followed, so a client's key goes to this server and to no other."""
+        if self._own_headers:
+            headers = CIMultiDict(headers)
+            headers.update(self._own_headers)
         sending = asyncio.ensure_future(
             self.session.request(
-                method, url, headers=headers, data=body or None, allow_redirects=False
+                method,
+                self.url(target),
+                headers=headers,
+                data=body or None,
+                allow_redirects=False,
+                server_hostname=self._tls_name,
             )
         )
-        cuts = self._cuts
-        self._unanswered.add(sending)
+        self._unanswered[sending] = owner
         try:
             reply = await sending
         except asyncio.CancelledError:
             if sending.done() and not sending.cancelled() and not sending.exception():
                 sending.result().close()
-            if self._cuts == cuts:
+            if sending in self._unanswered:
                 raise
             raise aiohttp.ClientConnectionError("the request was cut") from None
+        else:
+            if sending not in self._unanswered:  # Its head had just arrived.
+                reply.close()
+                raise aiohttp.ClientConnectionError("the request was cut")
         finally:
-            self._unanswered.discard(sending)
-        if self._cuts != cuts:  # Its head had just arrived.
-            reply.close()
-            raise aiohttp.ClientConnectionError("the request was cut")
-        self._replies.add(reply)
+            self._unanswered.pop(sending, None)
+        self._replies[reply] = owner
         return reply
 
-    def cut(self) -> None:
-        """Break off every request in flight. Whoever waits for one gets one of BREAKS."""
-        self._cuts += 1
-        for sending in self._unanswered:
-            sending.cancel()
-        for reply in list(self._replies):
-            reply.close()
+    def cut(self, owners: Container[object] | None = None) -> None:
+        """Break off the requests of these owners, or all. Whoever waits gets one of BREAKS."""
+        for sending, owner in list(self._unanswered.items()):
+            if owners is None or owner in owners:
+                del self._unanswered[sending]
+                sending.cancel()
+        for reply, owner in list(self._replies.items()):
+            if owners is None or owner in owners:
+                reply.close()
 
     async def is_dead(self) -> bool:
         """A crash breaks all requests at once, so those that ask together share one check."""

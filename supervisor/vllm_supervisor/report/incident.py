@@ -1,7 +1,8 @@
 """Records incidents.
 
 An incident begins with a fault. It ends when the engine serves again, or when the supervisor gives
-up or is stopped.
+up or is stopped. If a standby takes over, the downtime ends then, but the incident goes on until
+the failed engine is back.
 """
 
 import re
@@ -86,13 +87,17 @@ class Incident:
     cure: tuple[str, ...] = ()
     """Sentences on which steps have cured the fault, and which did not help."""
     cost: str | None = None
+    served_since: str | None = None
+    """When a standby took over. It is None if none is serving."""
+    served_seconds: float = 0.0
+    """The time that a standby has served in the incident, apart from that since `served_since`."""
 
     def __post_init__(self) -> None:
         """Check the fields, because an incident may come from a file that someone has edited."""
         if not re.fullmatch(r"[\w-]{1,64}", self.id):  # The id is used as the file name.
             raise ValueError("the id is not a valid file name")
-        if self.down_since:
-            parse_time(self.down_since)
+        for moment in filter(None, (self.down_since, self.served_since)):
+            parse_time(moment)
 
 
 def timestamp(ago: float = 0.0) -> str:
@@ -118,8 +123,12 @@ def still_down_at(incident: Incident, now: str) -> Incident:
     """Return the incident with its downtime counted up to this moment."""
     if not incident.down_since:
         return incident
-    down = parse_time(now) - parse_time(incident.down_since)
-    return replace(incident, downtime_seconds=max(0.0, down.total_seconds()))
+    down = _seconds_between(incident.down_since, incident.served_since or now)
+    return replace(incident, downtime_seconds=max(0.0, down - incident.served_seconds))
+
+
+def _seconds_between(earlier: str, later: str) -> float:
+    return max(0.0, (parse_time(later) - parse_time(earlier)).total_seconds())
 
 
 class IncidentRecorder:
@@ -159,6 +168,11 @@ class IncidentRecorder:
             return None
         if not (self._is_serving or incident.down_since):
             incident = replace(incident, down_since=self._served_until)
+        if transition.reason is Reason.FAILED_OVER and incident.down_since:
+            incident = replace(incident, served_since=incident.served_since or timestamp())
+        elif incident.served_since and not self._is_serving:
+            served = incident.served_seconds + _seconds_between(incident.served_since, began)
+            incident = replace(incident, served_since=None, served_seconds=served)
         incident = self._extended(incident, transition, bad_output)
         self.current = (
             None
@@ -213,7 +227,7 @@ class IncidentRecorder:
 
 
 def _ending(transition: Transition) -> IncidentOutcome | None:
-    if transition.reason in {Reason.READY, Reason.GOOD_OUTPUT_SEEN}:
+    if transition.state is State.SERVING and not transition.is_recovering:
         return IncidentOutcome.RECOVERED
     if transition.reason is Reason.STOPPED:
         return IncidentOutcome.STOPPED

@@ -21,6 +21,7 @@ _ROUTINE = {Reason.LAUNCHED, Reason.READY, Reason.RELAUNCHED, Reason.STOP_ASKED,
 _ROUTINE |= {Reason.RESTART_ASKED, Reason.RETRY_WINDOW, Reason.RESUMED, Reason.RESET}
 _ROUTINE |= {Reason.TRIAL_PASSED, Reason.GOOD_OUTPUT_SEEN, Reason.CURE_CONFIRMED}
 _ROUTINE |= {Reason.REFUSALS_LIFTED, Reason.CURE_FOUND, Reason.PINNED, Reason.UNPINNED}
+_ROUTINE |= {Reason.STANDBY_READY, Reason.STANDBY_ENDED, Reason.SWITCHED_BACK, Reason.STALL_ENDED}
 
 
 def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[str]) -> None:
@@ -54,6 +55,8 @@ def log_transition(transition: Transition) -> None:
         "attempt": transition.launch,
         "degraded": transition.steps,
     }
+    if transition.is_of_standby:
+        fields["standby"] = True
     if transition.drill:
         fields["drill"] = transition.drill
     if transition.diagnosis:

@@ -29,6 +29,7 @@ from vllm_supervisor.model.names import (
     Reason,
     RequestOutcome,
     SpareState,
+    StandbyState,
     StartupPhase,
     State,
 )
@@ -93,6 +94,7 @@ class _StatusCollector(Collector):
             "kind",
             {(kind,): kind is store.last_kind for kind in FaultKind},
         )
+        yield from _failover_metrics(store)
         instance = store.instance
         ratio = cost.ratio if (cost := instance.cost) else math.nan
         yield _gauge(
@@ -253,6 +255,47 @@ class _StatusCollector(Collector):
         yield _histogram(
             "recovery_duration_seconds", "The time that each outage lasted.", store.recovery_seconds
         )
+
+
+def _failover_metrics(store: StatusStore) -> Iterator[Metric]:
+    service, instance, replicas = store.service, store.instance, store.replicas()
+    yield _gauge(
+        "standby_state",
+        "The value is 1 for the current state of the standby.",
+        "state",
+        {(state,): state is service.standby_state for state in StandbyState},
+    )
+    yield _counter(
+        "failovers",
+        "The number of times that the standby has taken over.",
+        "",
+        {(): store.failovers},
+    )
+    ready = sum(replica.ready for replica in replicas)
+    yield _gauge(
+        "replicas",
+        "The number of other replicas, by whether requests could go to them.",
+        "state",
+        {("ready",): ready, ("unusable",): len(replicas) - ready},
+    )
+    for name, meaning, value in (
+        (
+            "stalled",
+            "The value is 1 while an engine has made no progress for longer than failover-after.",
+            any(engine.is_serving and engine.is_stalled for engine in service.engines),
+        ),
+        (
+            "failover_after_seconds",
+            "The time without progress after which requests move. It is NaN if they never do.",
+            instance.stall_timeout or math.nan,
+        ),
+        (
+            "longest_gap_seconds",
+            "The longest normal time without progress that was seen with the current steps.",
+            instance.longest_gap,
+        ),
+    ):
+        yield _gauge(name, meaning, "", {(): value})
 
 
 _Values = Mapping[tuple[str, ...], float]

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from vllm_supervisor.model.names import Action, Reason
 from vllm_supervisor.model.text import duration, printable
 from vllm_supervisor.report.incident import Incident, IncidentOutcome
 
@@ -79,6 +80,10 @@ def _text(incident: Incident, server: Server, serving: bool) -> str:
 
 def _headline(incident: Incident, serving: bool) -> str:
     match incident.outcome:
+        case None if serving and incident.faults[-1].diagnosis.action is not Action.NONE:
+            return "is serving from its standby"
+        case IncidentOutcome.RECOVERED if incident.timeline[-1].event == Reason.STANDBY_FAILED:
+            return "is serving, but its standby has failed"
         case None:
             return "is SERVING BAD OUTPUT" if serving else "is NOT SERVING"
         case IncidentOutcome.RECOVERED:

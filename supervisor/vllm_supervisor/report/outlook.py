@@ -2,17 +2,30 @@
 
 from vllm_supervisor.core.machine.state import InstanceState, SubState
 from vllm_supervisor.core.remedy.history import changes_of
-from vllm_supervisor.model.names import Action
+from vllm_supervisor.core.service.state import ServiceState
+from vllm_supervisor.model.names import Action, StandbyState
 from vllm_supervisor.model.text import duration
 
 
+def outlook(service: ServiceState) -> str:
+    """Return the `Next` line."""
+    current, has_standby = service.current, service.standby_state is StandbyState.READY
+    if service.active and current is not service.primary:
+        return "the standby serves until the failed engine is back"
+    if service.active and has_standby and not (current.is_passive or current.history.rungs):
+        return "if the engine fails, the standby will take over"
+    return what_next(current)
+
+
 def what_next(instance: InstanceState) -> str:
-    """Return the `Next` line. There is no default case, so mypy reports a missing substate."""
+    """There is no default case, so mypy reports a missing substate."""
     match instance.substate:
         case SubState.SERVING:
             return _while_serving(instance)
         case SubState.STARTING:
             return "the engine will count as serving when a probe passes"
+        case SubState.ASLEEP | SubState.DOWN:
+            return "the engine will be started or woken when the other one has made room"
         case SubState.CHECKING_SPARE | SubState.DISCARDING_SPARE:
             return (
                 "the start from the spare has failed; if the spare is the cause, a cold one follows"

@@ -9,10 +9,10 @@ from vllm_supervisor import __version__
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import CureEvidence, RequestOutcome, SpareState
 from vllm_supervisor.model.text import duration, printable, redact
-from vllm_supervisor.report import cure
+from vllm_supervisor.report import cure, failover
 from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.report.incident import timestamp
-from vllm_supervisor.report.outlook import how_to_undo, what_next
+from vllm_supervisor.report.outlook import how_to_undo, outlook
 from vllm_supervisor.report.store import StatusStore
 
 
@@ -26,7 +26,7 @@ def document(store: StatusStore) -> dict[str, Any]:
         "seconds_in_state": round(in_state, 1),
         "reason": latest.reason,
         "detail": redact(latest.detail, store.hidden),
-        "next": what_next(instance),
+        "next": outlook(store.service),
         "startup_phase": store.startup_phase,
         "paused": instance.paused,
         "observe_only": instance.settings.observe_only,
@@ -57,6 +57,8 @@ def document(store: StatusStore) -> dict[str, Any]:
             "state": store.spares.state,
             "problem": store.spares.problem and redact(store.spares.problem, store.hidden),
         },
+        "standby": failover.standby_document(store),
+        "failover": failover.failover_document(store),
         "drill": _drill(store),
         "downtime_seconds": round(store.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
@@ -127,6 +129,7 @@ def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Missing", f"the LoRA adapter {lora['name']} was not restored: {lora['problem']}"
     if (spare := status.get("spare")) and spare["state"] != SpareState.OFF:
         yield "Spare", ": ".join(filter(None, spare.values()))
+    yield from failover.rows(status)
     yield "Probe", status["probe"]["route"] or status["probe"]["problem"] or "none"
     if status["incident"]:
         yield "Incident", f"`vllm-supervisor incidents {status['incident']}`"

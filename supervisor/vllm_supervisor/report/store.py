@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_supervisor.core.machine.state import InstanceState
+from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Drill, Phase, ProbeResult, Reason, StartupPhase, State
-from vllm_supervisor.model.records import Diagnosis, Transition
+from vllm_supervisor.model.records import Diagnosis, ReplicaStatus, Transition
 from vllm_supervisor.proxy.core.dispatcher import Traffic
 from vllm_supervisor.spare.stats import SpareStats
 
@@ -46,9 +47,11 @@ class DrillResult:
 
     def update(self, transition: Transition) -> None:
         elapsed = round(transition.at - self.began_at, 2)
-        if transition.symptom and self.detected_after is None:
+        has_failed_over = transition.reason is Reason.FAILED_OVER
+        if (transition.symptom or has_failed_over) and self.detected_after is None:
             self.detected_after = elapsed
-        elif transition.reason is Reason.READY and self.detected_after is not None:
+        is_back = has_failed_over or transition.reason is Reason.READY
+        if is_back and self.detected_after is not None:
             self.outcome, self.recovered_after = "recovered", elapsed
         elif transition.reason is Reason.DRILL_MISSED:
             self.outcome = "missed"
@@ -62,18 +65,18 @@ class StatusStore:
     def __init__(
         self,
         first: Transition,
-        instance: InstanceState,
+        service: ServiceState,
         clock: Callable[[], float],
-        engine: Callable[[], EngineView],
+        engine_in: Callable[[int], EngineView],
         dropped_bytes: Callable[[], int],
         store_errors: Callable[[], int],
         webhook_failures: Callable[[], int],
         hidden: Collection[str],
         step_names: Collection[str],
     ) -> None:
-        self.instance = instance
+        self.service = service
         self.clock = clock
-        self.engine = engine
+        self.engine_in = engine_in
         self.dropped_bytes = dropped_bytes
         self.store_errors = store_errors
         self.webhook_failures = webhook_failures
@@ -85,11 +88,12 @@ class StatusStore:
         """The id of the latest incident."""
         self.last_fault: Diagnosis | None = None
         self.faults: Counter[tuple[FaultKind, Phase | None]] = Counter()
-        self.last_kind = instance.history.last_kind or FaultKind.NONE
+        self.last_kind = service.history.last_kind or FaultKind.NONE
         """The kind of the last fault that was not a drill, even if an earlier supervisor saw it."""
         self.drill: DrillResult | None = None
         self.drills: Counter[Drill] = Counter()
         self.traffic: Callable[[], Traffic] = Traffic
+        self.replicas: Callable[[], Sequence[ReplicaStatus]] = list
         self.missing_loras: Mapping[str, str] = {}
         """Why each LoRA adapter that could not be restored is missing, by name."""
         self.spares = SpareStats()
@@ -98,10 +102,18 @@ class StatusStore:
         self.skipped_probes = 0
         self.late_events = 0
         self.probe_seconds = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-        self.recovery_seconds = Histogram(5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
+        self.recovery_seconds = Histogram(1, 5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
         self._down_since: float | None = None
         # If this command has served before, the engine counts as down since the supervisor began.
-        self._served_until = first.at if instance.history.has_served else None
+        self._served_until = first.at if service.history.has_served else None
+
+    @property
+    def instance(self) -> InstanceState:
+        """The engine that takes requests, or that is expected to take them next."""
+        return self.service.current
+
+    def engine(self) -> EngineView:
+        return self.engine_in(self.service.current_slot)
 
     @property
     def ready(self) -> bool:
@@ -109,7 +121,11 @@ class StatusStore:
 
     @property
     def restarts(self) -> int:
-        return self.latest.launch - 1
+        return self.reasons[Reason.RELAUNCHED]
+
+    @property
+    def failovers(self) -> int:
+        return self.reasons[Reason.FAILED_OVER] + self.reasons[Reason.STANDBY_WAKING]
 
     @property
     def startup_phase(self) -> StartupPhase | None:
@@ -141,8 +157,11 @@ class StatusStore:
         if before.state is State.SERVING:
             self._served_until = transition.at
         # A restart that an operator asked for counts as downtime only if its start fails.
-        if transition.symptom and self._down_since is None and self._served_until is not None:
-            self._down_since = self._served_until - transition.symptom.unnoticed_for
+        symptom = None if self.ready or transition.is_of_standby else transition.symptom
+        if symptom and self._down_since is None and self._served_until is not None:
+            self._down_since = self._served_until - symptom.unnoticed_for
+        if transition.stalled_for:
+            self._down_since = transition.at - transition.stalled_for
         if transition.state is State.SERVING and self._down_since is not None:
             self.recovery_seconds.observe(transition.at - self._down_since)
             self._down_since = None

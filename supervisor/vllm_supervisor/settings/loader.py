@@ -1,6 +1,7 @@
 """Gathers the settings from flags, variables and the YAML file, and checks them."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -21,6 +22,7 @@ FILE_VERSION = "1"
 
 # Kubernetes injects these for every Service whose name starts with vllm-supervisor.
 _SERVICE_VARIABLE = re.compile(r"(?:\w+_)?(?:SERVICE_HOST|SERVICE_PORT\w*|PORT(?:_\d+_\w+)?)")
+_SHAPES = {"": "a single value", ",+": "names", ",": "URLs", " ": "lines such as `NAME: value`"}
 _TYPES = get_type_hints(Settings)
 _TEXT_FIELDS: dict[str, Any] = dict.fromkeys(DEFINITIONS, (str, ""))
 _Texts = create_model("Texts", __base__=BaseSettings, **_TEXT_FIELDS)
@@ -102,13 +104,13 @@ def _read_file(path: str) -> tuple[dict[str, Given], tuple[SiteRule, ...]]:
         if field in seen and field != "version":
             raise UsageError(f"{place}: {key} is already set")
         seen.add(field)
-        is_list = field in DEFINITIONS and DEFINITIONS[field].names_steps
+        separators = DEFINITIONS[field].separators if field in DEFINITIONS else ""
         if field == "rules":
             rules = read_rules(node, path)
         elif field == "config":
             raise UsageError(f"{place}: one config file cannot name another")
-        elif (text := _as_text(node, ",+" if is_list else "")) is None:
-            raise UsageError(f"{place}: {key} takes {'names' if is_list else 'a single value'}")
+        elif (text := _as_text(node, separators)) is None:
+            raise UsageError(f"{place}: {key} takes {_SHAPES[separators]}")
         elif field == "version":
             if text != FILE_VERSION:
                 raise UsageError(f"{place}: this release reads version {FILE_VERSION} files only")
@@ -121,6 +123,10 @@ def _as_text(node: yaml.Node, separators: str) -> str | None:
     """Return the value as a flag would give it. Each separator allows one level of lists."""
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
+    if isinstance(node, yaml.MappingNode) and separators == " ":  # It holds variables.
+        pairs = [(_as_text(name, ""), _as_text(value, "")) for name, value in node.value]
+        is_flat = all(None not in pair for pair in pairs)
+        return shlex.join(f"{name}={value}" for name, value in pairs) if is_flat else None
     if not (separators and isinstance(node, yaml.SequenceNode)):
         return None
     items = [_as_text(item, separators[1:]) for item in node.value]

@@ -10,7 +10,7 @@ from vllm_supervisor.settings.loader import Loaded
 
 
 def document(loaded: Loaded, root: Path, hidden: Collection[str] = ()) -> dict[str, Any]:
-    shown = {}
+    shown, hidden = {}, {*hidden, *secrets_in(dict(loaded.settings.standby_env))}
     for name, field in NAMES.items():
         default = str(root) if field == "state_dir" else DEFINITIONS[field].default_text
         value, source = loaded.given.get(field) or (default, "default")

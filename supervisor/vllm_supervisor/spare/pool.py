@@ -74,14 +74,13 @@ class SparePool:
         is_on: bool,
         adapter: Adapter[Any],
         environ: Mapping[str, str],
-        socket_file: str | None,
         children: Children,
     ) -> None:
         self.stats = SpareStats(SpareState.NONE if is_on else SpareState.OFF)
-        self._is_on = is_on
+        self._is_always_on = self._is_on = is_on
+        """Even if the setting is off, the pool is on from a stall until the engine serves."""
         self._adapter = adapter
         self._environ = environ
-        self._socket_file = socket_file
         self._children = children
         self._prepared_for: tuple[Sequence[str], Mapping[str, str]] = ((), {})
         """The program and the variables of the command that the spare is for."""
@@ -105,6 +104,19 @@ class SparePool:
         elif start is StartMode.COLD_AGAIN:  # Only now is it clear that the spare was to blame.
             self._failed_launches += 1
         self._last_fault = None
+        self.keep_ready(command)
+
+    def keep_ready(self, command: Command) -> None:
+        """An engine with this command serves, and no other is starting."""
+        if self._is_always_on:
+            self._start_upkeep(command)
+        elif self._is_on:
+            self._discard(_NOT_READY)
+            self._is_on, self.stats.state, self.stats.problem = False, SpareState.OFF, None
+
+    def expect_launch(self, command: Command) -> None:
+        """The engine has stalled. Do the imports of its next launch while the hang is proven."""
+        self._is_on = True
         self._start_upkeep(command)
 
     def engine_is_gone(self, command: Command, fault: Diagnosis) -> None:
@@ -122,17 +134,17 @@ class SparePool:
         self._discard(Refusal(Fallback.MEMORY_SHORT, "the engine ran out of host memory"))
 
     async def take(
-        self, command: Command, arguments: Sequence[str], longest_wait: float
+        self, command: Command, arguments: Sequence[str], socket: str | None, longest_wait: float
     ) -> Spare | None:
         """Turn the spare into this command and return it, or return None for a cold start."""
         if not self._is_on:
             return None
-        refusal = await self._promote(command, arguments, longest_wait)
+        refusal = await self._promote(command, arguments, socket, longest_wait)
         if refusal and refusal.reason is Fallback.ENVIRONMENT_CHANGED and self._new_spare_helps():
             log.info("spare_replaced", detail=f"preparing another spare: {refusal.detail}")
             await self.close()
             self._start_upkeep(command)
-            refusal = await self._promote(command, arguments, longest_wait)
+            refusal = await self._promote(command, arguments, socket, longest_wait)
         if refusal:
             self._fall_back(refusal)
             await self.close()
@@ -150,7 +162,7 @@ class SparePool:
             await asyncio.wait(self._endings)
 
     async def _promote(
-        self, command: Command, arguments: Sequence[str], longest_wait: float
+        self, command: Command, arguments: Sequence[str], socket: str | None, longest_wait: float
     ) -> Refusal | None:
         if self._upkeep and self._why_none is _NOT_READY and not self._last_spare_failed:
             # Only a ready spare knows which variables it can still take.
@@ -163,7 +175,7 @@ class SparePool:
             return refusal or _NOT_READY
         if command.program != self._prepared_for[0]:
             return _OTHER_ENVIRONMENT
-        promotion = spare.promote(arguments, self._environ_of(command), self._socket_file)
+        promotion = spare.promote(arguments, self._environ_of(command), socket)
         try:
             return await first_of(promotion, _timeout(_PROMOTION_TIMEOUT))
         except asyncio.CancelledError:  # It may be a server by now, which nobody would watch.

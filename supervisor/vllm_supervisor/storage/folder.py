@@ -79,8 +79,9 @@ class Folder:
         return self.path / "memory.json"
 
     @property
-    def processes(self) -> Path:
-        return self.path / "processes.json"
+    def processes(self) -> tuple[Path, Path]:
+        """There is one record for each slot."""
+        return self.path / "processes.json", self.path / "processes-2.json"
 
     @cached_property
     def runtime_dir(self) -> Path:

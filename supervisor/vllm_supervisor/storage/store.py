@@ -44,7 +44,7 @@ class EarlierState:
 
     stored: StoredHistory
     unfinished: Incident | None
-    processes: ProcessRecord | None
+    processes: list[ProcessRecord | None]
 
 
 class StateStore:
@@ -53,7 +53,8 @@ class StateStore:
     ) -> None:
         self.history = History()
         self.unfinished: Incident | None = None
-        self.processes: ProcessRecord | None = None
+        self.processes: list[ProcessRecord | None] = [None, None]
+        """The record of each slot."""
         self.errors = 0
         self._folder = folder
         self._settings = settings
@@ -97,13 +98,13 @@ class StateStore:
         """Store an older incident again. It displaces no newer one."""
         self._write(self._folder.incident(incident.id), incident)
 
-    def save_processes(self, processes: ProcessRecord | None) -> None:
-        path = self._folder.processes
+    def save_processes(self, slot: int, processes: ProcessRecord | None) -> None:
+        path = self._folder.processes[slot]
         if processes is None:
             self._submit(path.name, partial(_remove, path))
-        elif processes != self.processes:
+        elif processes != self.processes[slot]:
             self._write(path, processes)
-        self.processes = processes
+        self.processes[slot] = processes
 
     def save_termination_message(self, message: str) -> None:
         """The next flush writes it."""
@@ -147,9 +148,8 @@ class StateStore:
             with suppress(OSError):
                 files.write(folder.incident(unfinished.id), abandoned(unfinished))
             unfinished = None
-        return EarlierState(
-            stored, unfinished, self._read_with_retries(folder.processes, ProcessRecord)
-        )
+        processes = [self._read_with_retries(path, ProcessRecord) for path in folder.processes]
+        return EarlierState(stored, unfinished, processes)
 
     def _is_known(self, change: Change) -> bool:
         return change.step == SITE_RULE or self._is_valid(change)

@@ -1,5 +1,5 @@
 """A scripted stand-in for nvidia-ml-py. `gpus.json` lists the devices, and a file
-`xid-NUMBER-INDEX` is an event."""
+`xid-NUMBER-INDEX` is an event. A file `holds-PID` has the GiB that a process holds on device 0."""
 
 import json
 import os
@@ -64,7 +64,9 @@ def nvmlDeviceGetFieldValues(handle, fields):
 def nvmlDeviceGetMemoryInfo(handle):
     if "free" not in gpus()[handle]:
         raise NVMLError_NotSupported
-    return SimpleNamespace(total=80 * 2**30, free=gpus()[handle]["free"] * 2**30)
+    holders = (p for p in FOLDER.glob("holds-*") if Path("/proc", p.name[6:]).exists())
+    free = gpus()[handle]["free"] - sum(int(path.read_text()) for path in holders if not handle)
+    return SimpleNamespace(total=80 * 2**30, free=free * 2**30)
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):

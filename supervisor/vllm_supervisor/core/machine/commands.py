@@ -66,7 +66,7 @@ def restart(instance: InstanceState, event: RestartAsked, now: float) -> Update:
 
 
 def planned_restart(instance: InstanceState, reason: Reason, detail: str) -> Update:
-    is_alive = instance.substate in {SubState.STARTING, SubState.SERVING}
+    is_alive = instance.substate in {SubState.STARTING, SubState.ASLEEP, SubState.SERVING}
     effect = Terminate(drain=instance.is_serving, graceful=is_alive)
     history = instance.history.for_planned_start(instance.settings)
     instance = replace(instance, substate=SubState.RESTARTING, history=history, drill=None)

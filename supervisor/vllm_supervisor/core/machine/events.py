@@ -38,6 +38,28 @@ class Ready(Observation):
 
 
 @dataclass(frozen=True)
+class FellAsleep(Observation):
+    """The engine has passed a probe, and has then been put to sleep."""
+
+    version: str | None = None
+    start: StartMode = StartMode.COLD
+
+
+@dataclass(frozen=True)
+class Stalled(Observation):
+    """The engine has made no progress for longer than is normal. That does not prove a hang."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Progressed(Observation):
+    """The engine works again, after this many seconds without progress."""
+
+    gap: float
+
+
+@dataclass(frozen=True)
 class Faulted(Observation):
     symptom: Symptom
     from_spare: bool = False
@@ -132,7 +154,25 @@ class DrillAsked(AdminCommand):
     drill: Drill
 
 
-Event = LaunchEvent | AdminCommand | Tick | StopAsked
+@dataclass(frozen=True)
+class Order:
+    """What `core.service` asks of one engine, for the sake of the other."""
+
+
+class LaunchOrdered(Order):
+    pass
+
+
+class WakeOrdered(Order):
+    pass
+
+
+@dataclass(frozen=True)
+class EndOrdered(Order):
+    why: str
+
+
+Event = LaunchEvent | AdminCommand | Order | Tick | StopAsked
 
 
 @dataclass(frozen=True)
@@ -143,6 +183,8 @@ class Launch:
     may_use_spare: bool = False
     spare_failure: str | None = None
     """How the same launch has just failed from the spare, if it has."""
+    sleeps: bool = False
+    """Put the engine to sleep once it works. FellAsleep then takes the place of Ready."""
 
 
 @dataclass(frozen=True)
@@ -184,10 +226,15 @@ class Inject:
 
 
 @dataclass(frozen=True)
+class Wake:
+    """Wake the engine. Its Launch goes on, and reports Ready or Faulted."""
+
+
+@dataclass(frozen=True)
 class Exit:
     code: ExitCode
 
 
 Task = Launch | Diagnose | Observe | Terminate | Wait
 """An effect that takes time. Each one cancels the one before it."""
-Effect = Task | Inject | Exit
+Effect = Task | Inject | Wake | Exit

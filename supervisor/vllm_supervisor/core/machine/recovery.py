@@ -22,7 +22,7 @@ from vllm_supervisor.core.machine.events import (
 )
 from vllm_supervisor.core.machine.state import InstanceState, SubState, Update
 from vllm_supervisor.core.remedy import cure
-from vllm_supervisor.core.remedy.choose import choose_remedy
+from vllm_supervisor.core.remedy.choose import choose_remedy, without_remedy
 from vllm_supervisor.core.remedy.plans import Failure
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.faults import Trigger
@@ -43,7 +43,8 @@ def launch(instance: InstanceState, reason: Reason, detail: str, now: float) -> 
         detail += ", with the original command"
     if history.on_trial:
         detail += f"; trying without {history.on_trial}"
-    effect = Launch(instance.command_with(instance.running), may_use_spare=instance.launch > 1)
+    command = instance.command_with(instance.running)
+    effect = Launch(command, may_use_spare=reason is Reason.RELAUNCHED, sleeps=instance.role.sleeps)
     return Update(instance, effect, reason, detail)
 
 
@@ -52,6 +53,8 @@ def serve(instance: InstanceState, event: Ready, now: float) -> Update:
     if instance.substate is SubState.OBSERVING:
         detail = "serving again, by itself"
         instance = replace(instance, history=instance.history_at_fault)
+    elif instance.ready_at is not None:
+        detail = "serving, after its sleep"
     instance = _at_version(instance, event.version)
     history = instance.history
     if not instance.next_launch_differs:
@@ -62,7 +65,7 @@ def serve(instance: InstanceState, event: Ready, now: float) -> Update:
     if instance.ready_at is None and event.start is StartMode.COLD:
         history = replace(history, usual_start=round(now - instance.launched_at, 1))
     instance = replace(instance, substate=SubState.SERVING, history=history, drill=None)
-    instance = replace(instance, remedy=None, ready_at=now, counted_until=now)
+    instance = replace(instance, remedy=None, ready_at=now, counted_until=now, is_stalled=False)
     return Update(instance, None, Reason.READY, detail)
 
 
@@ -94,7 +97,11 @@ def apply_remedy(instance: InstanceState, event: Diagnosed, now: float) -> Updat
         was_reset=instance.next_launch_differs,
     )
     rungs = instance.rungs_by_launch
-    remedy = choose_remedy(failure, drill is not None, event.suspect, dict(rungs))
+    remedy = (
+        without_remedy(failure)
+        if instance.role.is_secondary
+        else choose_remedy(failure, drill is not None, event.suspect, dict(rungs))
+    )
     if remedy.reason is Reason.DEGRADE:
         rungs = (*rungs, (instance.launch, remedy.history.rungs[-1]))[-_RUNGS_KEPT_BY_LAUNCH:]
     instance = replace(
@@ -127,7 +134,7 @@ def end_observation(instance: InstanceState, event: Faulted, now: float) -> Upda
 
 def terminate(instance: InstanceState) -> Update:
     assert instance.remedy is not None
-    effect = Terminate(is_final=instance.remedy.action is Action.STOP)
+    effect = Terminate(is_final=instance.remedy.action is Action.STOP and instance.role.may_give_up)
     return Update(replace(instance, substate=SubState.TERMINATING), effect)
 
 
@@ -140,7 +147,7 @@ def recover(instance: InstanceState, event: Terminated, now: float) -> Update:
         return _stay_down(instance)
     if instance.remedy.action is Action.STOP:
         return give_up(instance, Reason.GAVE_UP, "gave up; the engine's processes are gone")
-    if instance.next_launch_differs:
+    if instance.next_launch_differs or not instance.role.may_launch:
         return relaunch(replace(instance, backoffs=0), event, now)
     if instance.drill or (failures <= 1 and not instance.remedy.needs_time):
         return relaunch(instance, event, now)
@@ -158,10 +165,20 @@ def end_backoff(instance: InstanceState, event: BackoffOver, now: float) -> Upda
 def relaunch(instance: InstanceState, event: Event, now: float) -> Update:
     if isinstance(event, Terminated) and event.survivors:
         return give_up(instance, Reason.SURVIVORS, f"gave up: {describe_survivors(event)}")
+    if not instance.role.may_launch:
+        return Update(replace(instance, substate=SubState.DOWN))
+    return launch_next(instance, event, now)
+
+
+def launch_next(instance: InstanceState, event: Event, now: float) -> Update:
     failures, budget = instance.history.failures, instance.settings.max_restarts
-    is_counted = 0 < failures <= budget and not instance.drill
+    is_counted = 0 < failures <= budget and not (instance.drill or instance.role.is_secondary)
+    reason = Reason.RELAUNCHED
     detail = f"restart {failures} of {budget}" if is_counted else "restarting"
-    return launch(replace(instance, launch=instance.launch + 1), Reason.RELAUNCHED, detail, now)
+    if instance.launch == 0:
+        reason, detail = Reason.LAUNCHED, "launching the second engine"
+    number = instance.launches + 1
+    return launch(replace(instance, launch=number, launches=number), reason, detail, now)
 
 
 def try_again(instance: InstanceState, event: BackoffOver, now: float) -> Update:
@@ -175,6 +192,11 @@ def try_again(instance: InstanceState, event: BackoffOver, now: float) -> Update
 
 def give_up(instance: InstanceState, reason: Reason, detail: str) -> Update:
     """The record repeats the diagnosis, so that it is the last thing on the screen."""
+    if not instance.role.may_give_up:
+        detail = f"{detail}; the other engine goes on alone"
+        return Update(
+            replace(instance, substate=SubState.DOWN), None, Reason.STANDBY_MISSING, detail
+        )
     instance, interval = (
         replace(instance, substate=SubState.FAILED),
         instance.settings.stay_retry_interval,

@@ -7,11 +7,14 @@ from vllm_supervisor.core.machine.events import (
     CureConfirmed,
     Faulted,
     OutputChecked,
+    Progressed,
     SpeedMeasured,
+    Stalled,
     Tick,
 )
 from vllm_supervisor.core.machine.state import InstanceState, Update
 from vllm_supervisor.core.remedy import cure
+from vllm_supervisor.core.remedy.gap import GAP_HALVES_AFTER
 from vllm_supervisor.core.remedy.history import changes_of
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Phase, Reason
@@ -23,6 +26,7 @@ def pass_time(instance: InstanceState, event: Tick, now: float) -> Update:
     assert instance.ready_at is not None
     served_for = now - instance.ready_at
     instance = recovery.count_stable_time(recovery.reset_failure_count(instance, served_for), now)
+    instance = _age_gap(instance, now)
     history, settings = instance.history, instance.settings
 
     if (lifted := history.on_trial) and history.stable_for >= settings.retry_faster_after:
@@ -33,6 +37,13 @@ def pass_time(instance: InstanceState, event: Tick, now: float) -> Update:
         detail = f"restarting in retry-faster-window, to try without {left_out.on_trial}"
         return commands.planned_restart(instance, Reason.RETRY_WINDOW, detail)
     return _credit_time(instance, served_for)
+
+
+def _age_gap(instance: InstanceState, now: float) -> InstanceState:
+    if now - max(instance.gap_aged_at, instance.launched_at) < GAP_HALVES_AFTER:
+        return instance
+    history = replace(instance.history, gap=instance.history.gap.halved())
+    return replace(instance, history=history, gap_aged_at=now)
 
 
 def _credit_time(instance: InstanceState, served_for: float) -> Update:
@@ -57,6 +68,25 @@ def confirm_cure(instance: InstanceState, event: CureConfirmed, now: float) -> U
 def record_speed(instance: InstanceState, event: SpeedMeasured, now: float) -> Update:
     speeds = instance.history.speeds.adding(event.generation, changes_of(instance.running))
     return Update(replace(instance, history=replace(instance.history, speeds=speeds)))
+
+
+def begin_stall(instance: InstanceState, event: Stalled, now: float) -> Update:
+    if instance.is_stalled:
+        return Update(instance)
+    hang = duration(instance.settings.hang_timeout)
+    detail = f"no progress for {duration(event.seconds)}; the engine counts as hung after {hang}"
+    return Update(replace(instance, is_stalled=True), None, Reason.STALLED, detail)
+
+
+def note_progress(instance: InstanceState, event: Progressed, now: float) -> Update:
+    gap = instance.history.gap.after(event.gap, changes_of(instance.running), instance.settings)
+    after = replace(instance, history=replace(instance.history, gap=gap), is_stalled=False)
+    if not instance.is_stalled:
+        return Update(after)
+    detail = "the engine makes progress again"
+    if after.stall_timeout != instance.stall_timeout:
+        detail += f"; failover-after is now {duration(after.stall_timeout or 0)}"
+    return Update(after, None, Reason.STALL_ENDED, detail)
 
 
 def judge_output(instance: InstanceState, event: OutputChecked, now: float) -> Update:

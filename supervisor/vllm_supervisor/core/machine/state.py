@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vllm_supervisor.core.command import Command
 from vllm_supervisor.core.machine.events import Effect
 from vllm_supervisor.core.remedy.choose import Remedy
+from vllm_supervisor.core.remedy.gap import stall_timeout
 from vllm_supervisor.core.remedy.history import History, Rung, changes_of
 from vllm_supervisor.core.remedy.plans import Failure, has_step_left
 from vllm_supervisor.core.remedy.speed import Cost
@@ -23,7 +24,9 @@ class SubState(Enum):
     """A start from the spare has failed, and the diagnosis will show if the spare is to blame."""
     DISCARDING_SPARE = auto()
     """The failed spare is being killed, so that the same launch can be made again cold."""
+    ASLEEP = auto()
     SERVING = auto()
+    """The engine works. With a standby, that does not mean that it is the one with the requests."""
     DIAGNOSING = auto()
     OBSERVING = auto()
     """The engine has failed and is still alive, and the supervisor may not end it."""
@@ -32,6 +35,8 @@ class SubState(Enum):
     BACKOFF = auto()
     PAUSED = auto()
     """The engine is down, and stays down until the operator resumes."""
+    DOWN = auto()
+    """The engine has no processes, and its launch depends on the other engine."""
     RESTARTING = auto()
     """The engine is being stopped for a planned restart."""
     DRAINING = auto()
@@ -53,18 +58,30 @@ _PUBLIC_STATES = {
     SubState.STARTING: State.STARTING,
     SubState.CHECKING_SPARE: State.STARTING,
     SubState.DISCARDING_SPARE: State.STARTING,
+    SubState.ASLEEP: State.STARTING,
     SubState.SERVING: State.SERVING,
     SubState.DIAGNOSING: State.STOPPING,
     SubState.OBSERVING: State.BACKOFF,
     SubState.TERMINATING: State.STOPPING,
     SubState.BACKOFF: State.BACKOFF,
     SubState.PAUSED: State.BACKOFF,
+    SubState.DOWN: State.BACKOFF,
     SubState.RESTARTING: State.STOPPING,
     SubState.DRAINING: State.STOPPING,
     SubState.KILLING: State.STOPPING,
     SubState.STOPPED: State.STOPPING,
     SubState.FAILED: State.FAILED,
 }
+
+
+class Role(NamedTuple):
+    """What the other engine means for this one. The defaults describe an engine that is alone."""
+
+    is_secondary: bool = False
+    may_launch: bool = True
+    may_give_up: bool = True
+    sleeps: bool = False
+    """True if its next launch is to be put to sleep."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +92,10 @@ class InstanceState:
     history: History = field(default_factory=History)
     substate: SubState = SubState.STARTING
     launch: int = 1
-    """The number of the current launch."""
+    """The number of the current launch. It is 0 before the first."""
+    launches: int = 1
+    """The highest number that a launch of either engine has had."""
+    role: Role = field(default_factory=Role)
     running: tuple[Rung, ...] = ()
     """The rungs of the current launch. The rungs in the history are for the next launch."""
     launched_at: float = 0.0
@@ -86,6 +106,8 @@ class InstanceState:
     backoffs: int = 0
     """The number of backoffs with the current flags, in this run of failures."""
     paused: bool = False
+    is_stalled: bool = False
+    gap_aged_at: float = 0.0
     bad_output: bool = False
     """True from a bad answer until a good one, even if that comes from a later launch."""
     history_at_fault: History = field(default_factory=History)
@@ -146,6 +168,15 @@ class InstanceState:
     def cost(self) -> Cost | None:
         """What the steps of the current launch cost. It is None without steps or traffic."""
         return self.history.speeds.cost_of(changes_of(self.running))
+
+    @property
+    def longest_gap(self) -> float:
+        return self.history.gap.seconds_with(changes_of(self.running))
+
+    @property
+    def stall_timeout(self) -> float | None:
+        """The time without progress after which the engine counts as stalled, if it ever does."""
+        return stall_timeout(self.settings, self.longest_gap)
 
     def is_safest_for(self, fault: Diagnosis) -> bool:
         """True if the current launch has every allowed step that could cure this fault."""

@@ -3,8 +3,8 @@
 `step` takes an event and the time. It returns the next state, at most one effect and at most one
 record. These rules always hold:
 
-- A launch follows only a Terminated with no survivors, so two engines never overlap.
-- Each effect but Inject cancels the one before it, so only one is in progress at a time.
+- A launch follows only a Terminated with no survivors, so two launches of an engine never overlap.
+- Each effect but Inject and Wake cancels the one before it, so only one is in progress at a time.
 - Once a stop is asked for, nothing is launched and the exit code is 0.
 """
 
@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from vllm_supervisor.core.command import Command
-from vllm_supervisor.core.machine import cold_retry, commands, recovery, serving
+from vllm_supervisor.core.machine import cold_retry, commands, recovery, serving, standby
 from vllm_supervisor.core.machine.events import (
     AdminCommand,
     Answer,
@@ -23,25 +23,31 @@ from vllm_supervisor.core.machine.events import (
     DrillAsked,
     DrillMissed,
     Effect,
+    EndOrdered,
     Event,
     Faulted,
+    FellAsleep,
     LaunchEvent,
+    LaunchOrdered,
     LiftRefusalsAsked,
     Observation,
     OutputChecked,
     PauseAsked,
     PinAsked,
+    Progressed,
     Ready,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
     SpeedMeasured,
+    Stalled,
     StopAsked,
     Terminated,
     Tick,
     UnpinAsked,
+    WakeOrdered,
 )
-from vllm_supervisor.core.machine.state import InstanceState, Update
+from vllm_supervisor.core.machine.state import InstanceState, Role, Update
 from vllm_supervisor.core.machine.state import SubState as S
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.model.names import Reason
@@ -64,6 +70,7 @@ _UNTIL_STOPPED: dict[type[Event], Row] = {
     LiftRefusalsAsked: Row(commands.lift_refusals),
 }
 _RESTART = Row(commands.restart, (S.RESTARTING,))
+_END = Row(standby.end, (S.RESTARTING,))
 _DRAIN = Row(commands.drain, (S.DRAINING,))
 _KILL = Row(commands.kill, (S.KILLING,))
 _STOP = Row(commands.stop, (S.STOPPED,))
@@ -73,18 +80,30 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         **_UNTIL_STOPPED,
         Ready: Row(recovery.serve, (S.SERVING,)),
         Faulted: Row(cold_retry.fail_start, (S.DIAGNOSING, S.CHECKING_SPARE)),
+        FellAsleep: Row(standby.sleep, (S.ASLEEP,)),
+        EndOrdered: _END,
         RestartAsked: _RESTART,
         StopAsked: _DRAIN,
+    },
+    S.ASLEEP: {
+        **_UNTIL_STOPPED,
+        WakeOrdered: Row(standby.wake, (S.STARTING,)),
+        Faulted: Row(recovery.diagnose, (S.DIAGNOSING,)),
+        EndOrdered: _END,
+        RestartAsked: _RESTART,
+        StopAsked: _KILL,
     },
     S.CHECKING_SPARE: {
         **_UNTIL_STOPPED,
         Diagnosed: Row(cold_retry.check_spare, (S.DISCARDING_SPARE, S.DIAGNOSING)),
+        EndOrdered: _END,
         RestartAsked: _RESTART,
         StopAsked: _KILL,
     },
     S.DISCARDING_SPARE: {
         **_UNTIL_STOPPED,
         Terminated: Row(cold_retry.launch_cold, (S.STARTING, S.DIAGNOSING)),
+        EndOrdered: _END,
         RestartAsked: _RESTART,
         StopAsked: _KILL,
     },
@@ -95,6 +114,9 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         OutputChecked: Row(serving.judge_output, (S.DIAGNOSING,)),
         CureConfirmed: Row(serving.confirm_cure),
         SpeedMeasured: Row(serving.record_speed),
+        Stalled: Row(serving.begin_stall),
+        Progressed: Row(serving.note_progress),
+        EndOrdered: _END,
         DrillAsked: Row(commands.begin_drill),
         DrillMissed: Row(commands.miss_drill),
         RestartAsked: _RESTART,
@@ -115,7 +137,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
     },
     S.TERMINATING: {
         **_UNTIL_STOPPED,
-        Terminated: Row(recovery.recover, (S.STARTING, S.BACKOFF, S.PAUSED, S.FAILED)),
+        Terminated: Row(recovery.recover, (S.STARTING, S.BACKOFF, S.PAUSED, S.DOWN, S.FAILED)),
         StopAsked: _KILL,
     },
     S.BACKOFF: {
@@ -130,9 +152,15 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         RestartAsked: _RESTART,
         StopAsked: _STOP,
     },
+    S.DOWN: {
+        **_UNTIL_STOPPED,
+        LaunchOrdered: Row(recovery.launch_next, (S.STARTING,)),
+        RestartAsked: _RESTART,
+        StopAsked: _STOP,
+    },
     S.RESTARTING: {
         **_UNTIL_STOPPED,
-        Terminated: Row(recovery.relaunch, (S.STARTING, S.FAILED)),
+        Terminated: Row(recovery.relaunch, (S.STARTING, S.DOWN, S.FAILED)),
         StopAsked: _DRAIN,
     },
     S.FAILED: {
@@ -145,7 +173,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
     S.KILLING: {Terminated: _STOP},
     S.STOPPED: {},
 }
-# The operator can lead the machine here while the answer to an effect is already in the queue.
+# A command or an order can lead here while the answer to an effect is already in the queue.
 _ENTERED_BY_COMMAND = {S.RESTARTING, S.DRAINING, S.KILLING, S.STOPPED}
 
 
@@ -174,8 +202,9 @@ class Dropped(NamedTuple):
 
 
 def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
+    role = Role(sleeps=settings.standby == "asleep")
     history = history.within(settings).for_planned_start(settings)
-    instance = InstanceState(settings, command.at_version(history.vllm_version), history)
+    instance = InstanceState(settings, command.at_version(history.vllm_version), history, role=role)
     detail = "launching the engine as remembered" if history.rungs else "launching the engine"
     return _decision(recovery.launch(instance, Reason.LAUNCHED, detail, now), now)
 

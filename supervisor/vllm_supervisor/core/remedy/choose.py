@@ -68,6 +68,13 @@ def choose_remedy(
     return _only_observed(failure, remedy) if failure.settings.observe_only else remedy
 
 
+def without_remedy(failure: Failure) -> Remedy:
+    """Answer a fault of the secondary engine. The ladder and the budget are the primary's alone."""
+    fault = replace(failure.command.advise(failure.diagnosis), action=Action.RESTART)
+    detail = "it will be launched again; its faults add no step, and do not count as failures"
+    return Remedy(Action.RESTART, Reason.STANDBY_FAILED, detail, fault, failure.history)
+
+
 def first_action(fault: Diagnosis, command: Command, settings: Settings) -> Action:
     """Return what would be done if this were the command's first failure."""
     if fault.kind is FaultKind.NONE:

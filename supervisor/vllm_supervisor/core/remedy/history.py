@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.core.command import Change, Changes, change_by
+from vllm_supervisor.core.remedy.gap import Gap
 from vllm_supervisor.core.remedy.speed import Speeds
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import SHORTER_CONTEXT, SITE_RULE, CureEvidence, StartupPhase
@@ -100,6 +101,7 @@ class History:
     pinned: tuple[str, ...] = ()
     """The names of the steps among the rungs that the operator wants to keep."""
     speeds: Speeds = field(default_factory=Speeds)
+    gap: Gap = field(default_factory=Gap)
 
     def __post_init__(self) -> None:
         counts = (self.failures, self.stable_for, self.failed_trials, self.usual_start)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.engines.adapter import Environ, ProxySupport
-from vllm_supervisor.engines.vllm import flags, requests
+from vllm_supervisor.engines.vllm import flags, requests, sleep
 from vllm_supervisor.engines.vllm.command import VllmCommand
+from vllm_supervisor.engines.vllm.fields import objects_in
 from vllm_supervisor.engines.vllm.streams.plain import ABORTED
 from vllm_supervisor.engines.vllm.streams.rules import Server
 from vllm_supervisor.engines.vllm.version import (
@@ -17,8 +18,10 @@ from vllm_supervisor.engines.vllm.version import (
 from vllm_supervisor.logs.facts import Facts
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.proxy.api import ClientRequest, RouteKind
+from vllm_supervisor.proxy.core.failover import Model
 from vllm_supervisor.proxy.core.loras import LoraChange
 from vllm_supervisor.proxy.tls import TlsOptions
+from vllm_supervisor.util.json_objects import parse_object
 
 _TLS_FLAGS = (
     flags.SSL_CERTFILE,
@@ -37,8 +40,18 @@ class VllmApi:
     keys: tuple[bytes, ...] = field(repr=False)
     root_path: str
     server: Server
+    models: Mapping[str, Model]
+    blocks_dev_routes: bool
+
+    def read_models(self, answer: bytes) -> Mapping[str, Model]:
+        return {
+            str(card.get("id")): Model(card.get("root"), _count(card, "max_model_len"))
+            for card in objects_in(parse_object(answer) or {}, "data")
+        }
 
     def kind_of(self, method: str, path: str) -> RouteKind:
+        if self.blocks_dev_routes and any(map(sleep.is_dev_route, (path, self._route(path)))):
+            return RouteKind.BLOCKED
         return requests.kind_of(method, self._route(path))
 
     def is_key_valid(self, authorization: str) -> bool:
@@ -83,6 +96,15 @@ class VllmProxySupport(ProxySupport[VllmCommand]):
             variables={**command.variables, _TRUSTED_PROXIES: "*"},
         )
 
+    def with_variables(self, command: VllmCommand, variables: Environ) -> VllmCommand:
+        return command.with_variables({**variables, **command.variables})
+
+    def sleep_obstacle(self, command: VllmCommand) -> str | None:
+        return sleep.obstacle(command)
+
+    def able_to_sleep(self, command: VllmCommand) -> VllmCommand:
+        return sleep.able_to_sleep(command)
+
     def trusted_proxies(self, command: VllmCommand, environ: Environ) -> str:
         return command.environ_over(environ).get(_TRUSTED_PROXIES, "")
 
@@ -105,10 +127,13 @@ class VllmProxySupport(ProxySupport[VllmCommand]):
     ) -> VllmApi:
         arguments, variables = command.arguments, command.environ_over(environ)
         keys = arguments.values(flags.API_KEY) or (variables.get("VLLM_API_KEY", ""),)
+        names = arguments.values(flags.SERVED_MODEL_NAME) or (arguments.model,)
         return VllmApi(
             tuple(key.encode(errors="surrogateescape") for key in keys if key),
             (arguments.text(flags.ROOT_PATH) or "").rstrip("/"),
             _server(command, settings, facts),
+            {name: Model(arguments.model) for name in names if name},
+            settings.standby == "asleep" and not sleep.has_dev_mode(variables),
         )
 
 

@@ -40,6 +40,8 @@ class VllmCommand(Command):
     """A folder that no compiler has used, for the step fresh_compile_cache."""
     inherited: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """The operator's own variables."""
+    is_for_cpu: bool = field(default=False, compare=False)
+    """True if the installed vLLM is the build for CPUs."""
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -90,6 +92,9 @@ class VllmCommand(Command):
     def with_rule(self, rule: SiteRule) -> "VllmCommand":
         return self._edited(self.arguments.with_words(rule.flags), rule.env)
 
+    def with_variables(self, variables: Mapping[str, str]) -> "VllmCommand":
+        return self._edited(self.arguments, variables)
+
     def changes_from(self, original: Command) -> tuple[str, ...]:
         assert isinstance(original, VllmCommand)
         variables = (
@@ -102,7 +107,9 @@ class VllmCommand(Command):
     def at_version(self, version: str | None) -> "VllmCommand":
         if version is None:
             return self
-        return replace(self, arguments=replace(self.arguments, version=parse_version(version)))
+        arguments = replace(self.arguments, version=parse_version(version))
+        is_for_cpu = self.is_for_cpu or version.endswith("+cpu")  # The log leaves that part out.
+        return replace(self, arguments=arguments, is_for_cpu=is_for_cpu)
 
     def advise(self, fault: Diagnosis) -> Diagnosis:
         proposed = (self.propose(step, fault, False) for (step,) in libraries.plan_for(fault, ()))

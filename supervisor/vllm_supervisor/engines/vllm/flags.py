@@ -46,6 +46,7 @@ HEADLESS = _flag("--headless", Takes.NOTHING)
 GRPC = _flag("--grpc", Takes.NOTHING)
 SHUTDOWN_TIMEOUT = _flag("--shutdown-timeout")
 PORT_PER_RANK = _flag("--data-parallel-multi-port-external-lb", Takes.NOTHING, synonym="-dpm")
+SLEEP_MODE = _flag("--enable-sleep-mode", Takes.NOTHING)
 KV_TRANSFER_CONFIG = _flag("--kv-transfer-config")
 
 # How long an answer may be.

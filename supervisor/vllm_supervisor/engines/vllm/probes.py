@@ -114,6 +114,15 @@ class VllmProber:
         reply = await self._send(route)
         return reply.ok and not _was_aborted(reply.json())
 
+    async def sleep(self, timeout: float) -> str | None:
+        """Level 1 moves the weights to host memory, and drops the KV cache."""
+        reply = await self._client.request("/sleep?level=1", timeout, {})
+        return None if reply.ok else f"/sleep gave {reply}"
+
+    async def wake(self, timeout: float) -> str | None:
+        reply = await self._client.request("/wake_up", timeout, {})
+        return None if reply.ok else f"/wake_up gave {reply}"
+
     async def check_health(self) -> ProbeResult | None:
         return _death(await self._client.request("/health", self._timeout))
 

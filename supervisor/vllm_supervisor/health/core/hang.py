@@ -19,7 +19,7 @@ class HangDetector:
         self._timeout = timeout
         self._cap = max(cap, timeout)
         self.length = 0.0
-        self.has_stats = False
+        self.has_stats = self.has_compiled = False
         self.clients_waiting = False
         """Without statistics, other clients' requests may be what the probe is queued behind."""
         self._engines: dict[str, EngineSample] = {}
@@ -47,8 +47,12 @@ class HangDetector:
 
     def see_compile_caches(self, stamp: float) -> None:
         if self._cache_stamp not in {None, stamp}:
-            self.note_activity()
+            self.note_compiler()
         self._cache_stamp = stamp
+
+    def note_compiler(self) -> None:
+        self.has_compiled = True
+        self.note_activity()
 
     def note_activity(self) -> None:
         self._active_at = self.length

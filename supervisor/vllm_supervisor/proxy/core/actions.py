@@ -22,7 +22,14 @@ class SetTimer:
 
 @dataclass(frozen=True)
 class CutRequests:
-    """Break off every request that is in flight."""
+    """Break off these requests, which are in flight."""
+
+    requests: frozenset[PendingRequest]
+
+
+@dataclass(frozen=True)
+class CheckReplicas:
+    """Check the replicas now. `note_replicas` reports which are ready."""
 
 
 @dataclass(frozen=True)
@@ -45,5 +52,5 @@ class ConfirmCure:
     launch: int
 
 
-Action = Wake | SetTimer | CutRequests | Probe | SendControl | ConfirmCure
+Action = Wake | SetTimer | CutRequests | CheckReplicas | Probe | SendControl | ConfirmCure
 Emit = Callable[[Action], None]

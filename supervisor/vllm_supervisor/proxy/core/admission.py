@@ -6,9 +6,11 @@ Held requests are released in the order of their arrival, at a pace that a new e
 import itertools
 import math
 from bisect import insort
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from vllm_supervisor.proxy.core.actions import Emit, Wake
+from vllm_supervisor.core.routing import Endpoint
+from vllm_supervisor.proxy.core.actions import CutRequests, Emit, Wake
 from vllm_supervisor.proxy.core.errors import RefusalError
 from vllm_supervisor.proxy.core.requests import PendingRequest
 from vllm_supervisor.proxy.core.suspects import Run
@@ -18,13 +20,13 @@ _RELEASE_EVERY = 0.005
 
 class AdmissionQueue:
     def __init__(self, most_held: int, emit: Emit) -> None:
-        self.generation: int | None = None
-        """The generation of the endpoint. It is None while there is no endpoint."""
+        self.endpoint: Endpoint | None = None
         self.held: list[PendingRequest] = []
         self.in_flight: dict[PendingRequest, None] = {}
-        self.passing = 0
-        """The number of requests that are passed through unread."""
-        self.passing_to_model = 0
+        """The requests on the endpoint, on an earlier endpoint, or on a replica."""
+        self.passing: Counter[int] = Counter()
+        """The number of requests that are passed through unread, for each slot."""
+        self.passing_to_model: Counter[int] = Counter()
         """Those of them that can reach the model, such as a WebSocket or the loading of a LoRA."""
         self.is_reserved = False
         """True while requests are held although the engine serves, so that one can run alone."""
@@ -37,25 +39,36 @@ class AdmissionQueue:
 
     @property
     def is_open(self) -> bool:
-        return self.generation is not None
+        return self.endpoint is not None
+
+    @property
+    def on_endpoint(self) -> list[PendingRequest]:
+        return [r for r in self.in_flight if r.endpoint and not self.has_lost(r)]
 
     @property
     def runs(self) -> list[Run]:
         """The requests that are on the engine now."""
-        return [r.run for r in self.in_flight if r.run and not self.has_lost(r)]
+        return [request.run for request in self.on_endpoint if request.run]
+
+    @property
+    def has_unread_requests(self) -> bool:
+        return self.endpoint is not None and self.passing_to_model[self.endpoint.slot] > 0
 
     @property
     def is_engine_empty(self) -> bool:
-        return not (self.runs or self.passing_to_model)
+        return not (self.runs or self.has_unread_requests)
 
-    def open(self, generation: int, delays: Mapping[str, float], now: float) -> None:
+    def on_slot(self, slot: int) -> Iterator[PendingRequest]:
+        return (r for r in self.in_flight if r.endpoint and r.endpoint.slot == slot)
+
+    def open(self, endpoint: Endpoint, delays: Mapping[str, float], now: float) -> None:
         """Begin to release the held requests. `delays` makes some go later, by fingerprint."""
-        self.generation, self._delays = generation, delays
+        self.endpoint, self._delays = endpoint, delays
         self.held.sort(key=self._place)
         self.end_reservation(now)
 
     def close(self) -> None:
-        self.generation = None
+        self.endpoint = None
 
     def end_reservation(self, now: float) -> None:
         self.is_reserved, self._newcomers, self._releasing_since = False, 0, None
@@ -71,7 +84,7 @@ class AdmissionQueue:
         """Interrupted requests, and those without the key, take no place from a new one."""
         if len(self.held) < self._most_held:
             return True
-        new = sum(r.has_key and r.generation is None for r in self.held)
+        new = sum(r.has_key and r.is_new for r in self.held)
         return request.has_key and new < self._most_held
 
     def hold(self, request: PendingRequest, now: float) -> None:
@@ -79,7 +92,8 @@ class AdmissionQueue:
         self._newcomers += self.is_open and self._is_due(request, now)
 
     def admit(self, request: PendingRequest, now: float) -> None:
-        request.generation, request.is_recalled = self.generation, False
+        request.endpoint, request.replica = self.endpoint, None
+        request.is_recalled = request.is_stranded = False
         if fingerprint := request.info.fingerprint:
             request.run = Run(fingerprint, now, request.tokens)
         self.in_flight[request] = None
@@ -88,6 +102,19 @@ class AdmissionQueue:
         self.held.remove(request)
         self.admit(request, now)
         self._emit(Wake(request))
+
+    def forward(self, request: PendingRequest, replica: str, now: float) -> None:
+        request.endpoint, request.replica, request.waiting_since = None, replica, now
+        request.is_recalled = request.is_stranded = False
+        request.forwardings += 1
+        self.in_flight[request] = None
+
+    def cut(self, requests: list[PendingRequest], is_recall: bool) -> None:
+        for request in requests:
+            request.is_stranded = False
+            request.is_recalled |= is_recall
+        if requests:
+            self._emit(CutRequests(frozenset(requests)))
 
     def remove(self, request: PendingRequest) -> None:
         request.run = None
@@ -111,7 +138,8 @@ class AdmissionQueue:
 
     def has_lost(self, request: PendingRequest) -> bool:
         """True if the engine that took this request will not be asked for the rest of it."""
-        return not self.is_open or request.generation != self.generation or request.is_recalled
+        is_elsewhere = request.replica is None and request.endpoint is not self.endpoint
+        return is_elsewhere or request.is_recalled or request.is_new
 
     def release(self, now: float) -> float:
         """Admit the held requests whose turn has come. Return when to do so again."""

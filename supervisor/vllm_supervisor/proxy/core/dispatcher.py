@@ -1,4 +1,4 @@
-"""Decides, for each request, whether it goes to the engine, is held, is sent again or is refused.
+"""Decides whether each request goes to the engine or to a replica, is held, or is refused.
 
 The dispatcher does no I/O and reads no clock. Its caller reports what happens, with the time, and
 carries out the actions that it emits.
@@ -10,19 +10,23 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from vllm_supervisor.core.routing import Routing
+from vllm_supervisor.core.service.state import TrafficSeen
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Reason, RequestOutcome
 from vllm_supervisor.model.records import PoisonRequest, Transition
 from vllm_supervisor.model.settings import Settings
-from vllm_supervisor.proxy.core.actions import Emit, SetTimer
+from vllm_supervisor.proxy.core.actions import CheckReplicas, Emit, SetTimer, Wake
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
+from vllm_supervisor.proxy.core.engine_traffic import EngineTraffic
 from vllm_supervisor.proxy.core.errors import RefusalError, cannot_continue, lost_state
+from vllm_supervisor.proxy.core.failover import Failover, Replica
 from vllm_supervisor.proxy.core.poison import PoisonDetector
 from vllm_supervisor.proxy.core.refusals import Refusal
 from vllm_supervisor.proxy.core.requests import PendingRequest
 from vllm_supervisor.proxy.core.suspects import Suspects
 
 MOST_INTERRUPTIONS = 8
+_SIGNS_OF_WORK = {Reason.STALL_ENDED, Reason.READY, Reason.STANDBY_READY}
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,13 @@ class Dispatcher:
         self.queue = queue = AdmissionQueue(settings.max_held, emit)
         self.outcomes: Counter[RequestOutcome] = Counter()
         self.has_restarted = False
-        self.suspect: PoisonRequest | None = None
-        """The request that ran alone at the fault that is being diagnosed, if one did."""
-        self.delivered_at = 0.0
-        """When the engine last gave a client something that the model had computed."""
-        self.error_at = 0.0
-        """When a request last met a server error, an abort or a broken connection."""
+        self.engines = (EngineTraffic(0, queue), EngineTraffic(1, queue))
+        """One for each slot."""
+        self._suspect: PoisonRequest | None = None
+        self._failover = Failover()
+        self._failed_launch = 0
+        """The latest launch that has failed or stalled while it was the endpoint."""
+        self._hang_timeout = settings.hang_timeout
         suspects = Suspects(hang_precision=min(settings.probe_interval, settings.hang_timeout))
         self._detector = PoisonDetector(queue, suspects, settings.hold_timeout, emit)
         self._hold_timeout = settings.hold_timeout
@@ -63,15 +68,20 @@ class Dispatcher:
         return self.queue.is_open
 
     @property
-    def is_idle(self) -> bool:
-        return not (self.queue.in_flight or self.queue.passing)
+    def takes_forwarded_requests(self) -> bool:
+        return self.is_open and not (self._routing.is_stalled or self.queue.is_reserved)
 
     @property
-    def has_unseen_work(self) -> bool:
-        """True if the engine may be busy with answers that arrive only whole."""
-        runs = self.queue.runs
-        is_silent = bool(runs) and not any(run.last_token_at for run in runs)
-        return is_silent or self.queue.passing_to_model > 0
+    def has_forwarded_requests(self) -> bool:
+        return any(request.replica for request in self.queue.in_flight)
+
+    def seen(self) -> TrafficSeen:
+        busy = frozenset(slot for slot, engine in enumerate(self.engines) if not engine.is_idle)
+        return TrafficSeen(any(r.was_interrupted for r in self.queue.open_requests()), busy)
+
+    def suspect_of(self, launch: int) -> PoisonRequest | None:
+        """Return the request that ran alone when this launch failed, if one did."""
+        return self._suspect if self._suspect and self._suspect.launches[-1] == launch else None
 
     def traffic(self, now: float) -> Traffic:
         refusals = tuple(self._detector.refusals.in_force(now))
@@ -80,17 +90,16 @@ class Dispatcher:
     def follow(self, routing: Routing, transition: Transition) -> None:
         """Take the routing that a transition has led to."""
         self._routing, endpoint, now = routing, routing.endpoint, transition.at
+        self._mark_stranded(transition)
         try:
             self._tell_detector(transition)
         finally:  # Requests must move even if the search for a poison request has a bug.
+            if self.queue.endpoint is not endpoint:
+                self._close(now)
             if endpoint and not self.is_open:
-                self.queue.open(endpoint.generation, {}, now)
-            elif self.is_open and not endpoint:
-                self.queue.close()
-                self.has_restarted = True
-                for request in self.queue.held:
-                    request.held_until = now + self._hold_timeout
+                self.queue.open(endpoint, {}, now)
             if routing.rejection:
+                self._forward_held(now)
                 self.queue.refuse(self.queue.held, self.unavailable())
             self._set_timer(now)
 
@@ -100,12 +109,14 @@ class Dispatcher:
         self._check(request, now)
         if request.number is None:
             request.number = next(self._arrivals)
+        if self._forward(request, now):
+            return True
         self._detector.note_arrival(request)
         self._note_change(now)
         if queue.may_go_at_once(request, now):
             queue.admit(request, now)
             return True
-        if request.generation is None:
+        if request.is_new:
             if not queue.has_room_for(request):
                 why = "The engine is restarting, and too many requests are waiting."
                 raise self.unavailable(why)
@@ -118,6 +129,8 @@ class Dispatcher:
     def leave(self, request: PendingRequest, is_answered: bool, now: float) -> None:
         """Call this once after each `enter`, however the request's turn has ended."""
         try:
+            if is_answered:
+                self._failover.note_answer(request)
             self._detector.note_end(request, is_answered, now)
         finally:
             self.queue.remove(request)
@@ -149,7 +162,9 @@ class Dispatcher:
 
     def note_refusal(self, request: PendingRequest | None = None) -> None:
         """A client gets an error. A request that the proxy has not read is given as None."""
-        was_admitted = request is not None and request.generation is not None
+        if request and request.is_from_replica:  # The sender goes on with it, and counts it.
+            return
+        was_admitted = request is not None and not request.is_new
         if request:
             self.forget(request)
         self.outcomes[RequestOutcome.FAILED if was_admitted else RequestOutcome.REFUSED] += 1
@@ -162,24 +177,50 @@ class Dispatcher:
 
     def note_tokens(self, request: PendingRequest, tokens: int, now: float) -> None:
         """The answer to this request now has this many tokens."""
-        request.tokens, self.delivered_at = tokens, now
+        request.tokens = tokens
+        if request.endpoint:
+            engine = self.engines[request.endpoint.slot]
+            if request.run and request.run.last_token_at:  # A slow client's pause is not counted.
+                gap = now - max(engine.delivered_at, request.waiting_since)
+                engine.longest_gap = max(engine.longest_gap, gap)
+            engine.delivered_at = now
         self._detector.note_tokens(request, now)
         self._note_change(now)
 
-    def note_delivery(self, now: float) -> None:
+    def note_delivery(self, request: PendingRequest, now: float) -> None:
         """A client has received an answer that is not a stream."""
-        self.delivered_at = now
+        if request.endpoint:
+            self.engines[request.endpoint.slot].delivered_at = now
 
     def note_error(self, request: PendingRequest, now: float) -> None:
         """The request has met an error that may mean that the engine is dead."""
-        self.error_at = now
+        if request.endpoint:
+            self.engines[request.endpoint.slot].error_at = now
         if request.run:
             request.run.broke_at = now
 
-    def note_passing(self, change: int, reaches_model: bool, now: float) -> None:
+    def note_replicas(self, ready: tuple[Replica, ...], now: float) -> None:
+        """This comes regularly. A bare engine that hangs stays ready, so its streams are timed."""
+        self._failover.ready = ready
+        silent = [
+            request
+            for request in self.queue.in_flight
+            if request.replica and request.has_shown and request.can_move
+            if now - request.waiting_since > self._hang_timeout
+        ]
+        self.queue.cut(silent, is_recall=False)
+        self._set_timer(now)
+
+    def note_replica_failure(self, request: PendingRequest, was_taken: bool) -> None:
+        """`was_taken` is False if the replica cannot have begun to work on the request."""
+        self._failover.note_failure(request, was_taken)
+        request.is_recalled = not was_taken
+        self._emit(CheckReplicas())
+
+    def note_passing(self, slot: int, change: int, reaches_model: bool, now: float) -> None:
         """A request that is passed through unread has begun (+1) or ended (-1)."""
-        self.queue.passing += change
-        self.queue.passing_to_model += change * reaches_model
+        self.queue.passing[slot] += change
+        self.queue.passing_to_model[slot] += change * reaches_model
         self._note_change(now)
 
     def note_work(self) -> None:
@@ -187,7 +228,7 @@ class Dispatcher:
         self._detector.signs_of_work += 1
 
     def note_control(self, generation: int, has_completed: bool, now: float) -> None:
-        if generation == self.queue.generation:
+        if self.queue.endpoint and generation == self.queue.endpoint.generation:
             self._detector.control_completed = has_completed
             self._note_change(now)
 
@@ -195,6 +236,8 @@ class Dispatcher:
         """Do what is due. Call this at the time of the latest SetTimer."""
         self._timer_at = math.inf
         try:
+            self._forward_held(now)
+            self._cut_stranded()
             self._set_timer(self._detector.advance(now))
         finally:
             self._set_timer(self.queue.release(now) if self.is_open else self._expire(now))
@@ -208,24 +251,86 @@ class Dispatcher:
 
     def _check(self, request: PendingRequest, now: float) -> None:
         self._detector.check(request, now)
-        if self._routing.rejection:
+        if request.is_from_replica and not self.takes_forwarded_requests:
             raise self.unavailable()
+        if self._routing.rejection and not self._can_leave(request):
+            raise self.unavailable()
+
+    @property
+    def _needs_replicas(self) -> bool:
+        routing = self._routing
+        return (routing.endpoint is None or routing.is_stalled) and not routing.is_stopping
+
+    def _can_leave(self, request: PendingRequest) -> bool:
+        return self._needs_replicas and self._failover.can_leave(request)
+
+    def _forward(self, request: PendingRequest, now: float) -> bool:
+        if not (self._needs_replicas and (replica := self._failover.choose(request))):
+            return False
+        self.outcomes[RequestOutcome.FORWARDED] += request.forwardings == 0
+        self.queue.forward(request, replica, now)
+        return True
+
+    def _forward_held(self, now: float) -> None:
+        if self._needs_replicas and self._failover.ready:
+            gone = {request: None for request in self.queue.held if self._forward(request, now)}
+            self.queue.held = [request for request in self.queue.held if request not in gone]
+            for request in gone:
+                self._emit(Wake(request))
+
+    def _mark_stranded(self, transition: Transition) -> None:
+        """Mark the requests of an engine that has failed or stalled, until it works again."""
+        is_failure = bool(transition.symptom) or transition.reason is Reason.STALLED
+        if is_failure or transition.reason in _SIGNS_OF_WORK:
+            launch, endpoint = transition.launch, self.queue.endpoint
+            on_it = [r for r in self.queue.in_flight if r.endpoint and r.endpoint.launch == launch]
+            for request in on_it:
+                request.is_stranded = is_failure
+                request.was_interrupted |= is_failure
+            if is_failure and endpoint and endpoint.launch == launch:
+                self._failed_launch = launch
+                self._failover.begin_outage(() if transition.drill else on_it)
+                self._emit(CheckReplicas())
+        is_hardware = transition.new_fault and transition.new_fault.kind is FaultKind.HARDWARE_FAULT
+        if is_hardware and transition.launch == self._failed_launch:
+            self._failover.clear_newest_suspects()
+
+    def _cut_stranded(self) -> None:
+        """A request stays on a failed engine until it has a better place. It might still finish."""
+        queue = self.queue
+        if not (stranded := [r for r in queue.in_flight if r.is_stranded and r.can_move]):
+            return
+        has_engine = self.is_open and not self._routing.is_stalled
+        moving = [request for request in stranded if has_engine or self._can_leave(request)]
+        queue.cut([request for request in moving if queue.has_lost(request)], is_recall=False)
+        queue.cut([request for request in moving if request.is_stranded], is_recall=True)
+
+    def _close(self, now: float) -> None:
+        if not self.is_open:
+            return
+        self.queue.close()
+        self.has_restarted = True
+        for request in self.queue.held:
+            request.held_until = now + self._hold_timeout
+        if forwarded := [request for request in self.queue.held if request.is_from_replica]:
+            self.queue.refuse(forwarded, self.unavailable())
 
     def _tell_detector(self, transition: Transition) -> None:
         detector, endpoint, now = self._detector, self._routing.endpoint, transition.at
         if transition.reason in {Reason.RESET, Reason.REFUSALS_LIFTED}:
             detector.refusals.lift()
-        if transition.new_fault:
-            self.suspect = None
         if transition.poison_request:
             detector.refuse(transition.poison_request, now)
+        if self.is_open and self.queue.endpoint is not endpoint:
+            suspect = detector.end_launch(None if transition.drill else transition, now)
+            if suspect or self.suspect_of(transition.launch):
+                self._suspect = suspect
+            self._close(now)
         if endpoint and not self.is_open:
             if self._version not in {None, endpoint.version}:
                 detector.refusals.lift()
             self._version = endpoint.version
             detector.begin_launch(endpoint, now)
-        elif self.is_open and not endpoint:
-            self.suspect = detector.end_launch(None if transition.drill else transition, now)
 
     def _expire(self, now: float) -> float:
         """Refuse the requests that were held for too long. Return when the next one will be."""

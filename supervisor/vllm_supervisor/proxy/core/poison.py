@@ -14,7 +14,7 @@ from typing import TypeVar
 from vllm_supervisor.core.routing import Endpoint
 from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.records import PoisonRequest, Transition
-from vllm_supervisor.proxy.core.actions import ConfirmCure, CutRequests, Emit, Probe, SendControl
+from vllm_supervisor.proxy.core.actions import ConfirmCure, Emit, Probe, SendControl
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
 from vllm_supervisor.proxy.core.errors import crashes_engine
 from vllm_supervisor.proxy.core.refusals import Refusals
@@ -62,7 +62,7 @@ class PoisonDetector:
         self._launch, self._planned = endpoint.launch, plan.isolation
         if not endpoint.is_safest:
             self._unfinished_control = None
-        self._queue.open(endpoint.generation, plan.delays, now)
+        self._queue.open(endpoint, plan.delays, now)
         if plan.isolation and self._queue.held_with(plan.isolation.fingerprint):
             self._begin_isolation(plan.isolation)
 
@@ -159,15 +159,13 @@ class PoisonDetector:
         queue = self._queue
 
         def can_be_emptied() -> bool:
-            return not queue.passing_to_model and all(r.can_move for r in queue.in_flight)
+            return not queue.has_unread_requests and all(r.can_move for r in queue.on_endpoint)
 
         if queue.is_engine_empty:
             return True
         if not (yield from self._until(can_be_emptied, _WAIT_FOR_OTHERS)):
             return False
-        for request in queue.in_flight:
-            request.is_recalled = True
-        self._emit(CutRequests())
+        queue.cut(queue.on_endpoint, is_recall=True)
         return True
 
     def _others_complete(self, isolation: Isolation) -> Waits[bool]:
@@ -203,9 +201,9 @@ class PoisonDetector:
         return has_completed
 
     def _control_completes(self, tokens: int) -> Waits[bool]:
-        assert self._queue.generation is not None
+        assert self._queue.endpoint is not None
         self.control_completed = None
-        self._emit(SendControl(self._queue.generation, tokens))
+        self._emit(SendControl(self._queue.endpoint.generation, tokens))
         yield from self._until(lambda: self.control_completed is not None, math.inf)
         return bool(self.control_completed)
 

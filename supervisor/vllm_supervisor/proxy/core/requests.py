@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vllm_supervisor.core.routing import Endpoint
 from vllm_supervisor.model.names import RequestOutcome
 from vllm_supervisor.proxy.core.errors import RefusalError
 from vllm_supervisor.proxy.core.suspects import Run
@@ -26,12 +27,23 @@ class RequestInfo:
 class PendingRequest:
     info: RequestInfo
     has_key: bool
+    is_from_replica: bool = False
+    """True if another supervisor has forwarded it. It is that one's task to keep it alive."""
     number: int | None = None
     """Its place in the order of arrival."""
-    generation: int | None = None
-    """The generation of the endpoint that last received this request."""
+    endpoint: Endpoint | None = None
+    replica: str | None = None
+    """One of these two says where the request was last sent. Neither does if it is new."""
+    forwardings: int = 0
+    must_stay: bool = False
+    """True once a replica has failed it or turned it down."""
     is_recalled: bool = False
-    """True if it was taken off a healthy engine, so that a suspect can run alone."""
+    """True if it was taken off an engine that had not failed: it had stalled, or was emptied."""
+    is_stranded: bool = False
+    """True if its engine has failed or stalled, so that it moves as soon as it has a place."""
+    was_interrupted: bool = False
+    waiting_since: float = 0.0
+    """When the proxy began to wait for the next part of its stream."""
     interruptions: int = 0
     held_until: float = 0.0
     run: Run | None = None
@@ -45,6 +57,10 @@ class PendingRequest:
     why_not_resumable: str | None = None
     is_committed: bool = False
     """True while an answer that is not a stream is being sent to the client."""
+
+    @property
+    def is_new(self) -> bool:
+        return self.endpoint is None and self.replica is None
 
     @property
     def can_move(self) -> bool:

@@ -1,0 +1,79 @@
+"""Says what each engine may do, given the state of the other, and when their roles change."""
+
+import math
+from dataclasses import replace
+
+from vllm_supervisor.core.machine.events import Event, Terminated
+from vllm_supervisor.core.machine.state import InstanceState, Role, SubState
+from vllm_supervisor.core.service.state import ServiceState, can_take_over
+from vllm_supervisor.model.faults import FaultKind
+from vllm_supervisor.model.names import Action
+
+
+def role_of(service: ServiceState, slot: int, event: Event) -> Role:
+    if not service.has_standby:
+        return Role()
+    shares_memory = service.settings.standby == "asleep"
+    if slot != service.primary_slot:
+        return Role(is_secondary=True, may_launch=False, may_give_up=False, sleeps=shares_memory)
+    fault, other = service.primary.fault, service.secondary
+    # A sleeper needs the primary's devices, so it is no help if they are broken or still held.
+    are_devices_lost = (fault is not None and fault.kind is FaultKind.HARDWARE_FAULT) or (
+        isinstance(event, Terminated) and bool(event.survivors)
+    )
+    can_wake = other.substate is SubState.ASLEEP and not are_devices_lost
+    return Role(
+        may_launch=may_primary_launch(service),
+        may_give_up=not (can_wake or service.active_slot == service.secondary_slot),
+        sleeps=service.needs_sleeper,
+    )
+
+
+def may_primary_launch(service: ServiceState) -> bool:
+    """On a full device, a launch fits only beside a sleeper. After a fault, waking it is faster."""
+    other = service.secondary.substate
+    if service.settings.standby != "asleep" or other is SubState.DOWN:
+        return True
+    return other is SubState.ASLEEP and service.primary.remedy is None
+
+
+def is_outdated(service: ServiceState) -> bool:
+    """True if the secondary lacks what the primary has: the latest steps, or a fresh start."""
+    has_old_steps = service.secondary.next_launch_differs
+    return service.is_restarting_both or (has_old_steps and not service.primary.next_launch_differs)
+
+
+def has_given_up(engine: InstanceState) -> bool:
+    return engine.remedy is not None and engine.remedy.action is Action.STOP
+
+
+def should_swap(service: ServiceState, is_urgent: bool = False) -> bool:
+    """True if the secondary, having stood in, should now become the primary.
+
+    A request that was interrupted may still crash it. That would be the same fault again, and must
+    not add a step, so the swap waits until those requests have ended.
+    """
+    primary = service.primary
+    if service.active_slot != service.secondary_slot:
+        return primary.substate is SubState.ASLEEP
+    is_down = primary.substate is SubState.DOWN
+    if is_down and (has_given_up(primary) or service.renew_at == math.inf):
+        return True
+    is_clear = is_urgent or not service.traffic.has_interrupted
+    return is_clear and (is_down or can_take_over(primary))
+
+
+def swapped(service: ServiceState, now: float) -> ServiceState:
+    old, new = service.primary, service.secondary
+    history = service.history
+    if has_given_up(old):  # Its failures and its steps say nothing of an engine that serves.
+        history = replace(history.with_rungs(new.running), failures=0, last_exception=None)
+        retry_at = max(service.renew_at, now + service.settings.stay_retry_interval)
+        service = replace(service, renew_at=retry_at)
+    new = replace(new, history=history, rungs_by_launch=old.rungs_by_launch, remedy=None)
+    if new.is_serving:  # Only the time under load shows how rare a fault is.
+        since = service.active_since
+        new = replace(new, launched_at=since, ready_at=since, counted_until=now)
+    service = service.with_engine(service.primary_slot, replace(old, drill=None))
+    service = replace(service, primary_slot=service.secondary_slot, is_restarting_both=False)
+    return service.with_engine(service.primary_slot, new)

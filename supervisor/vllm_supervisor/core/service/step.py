@@ -1,0 +1,322 @@
+"""Takes one event for the service, and returns all that follows from it.
+
+The event goes to the state machine of the engine that it concerns. Then the rules in `_Turn` run
+until none applies, and each may give an engine an order. These always hold:
+
+- Two engines never start at the same time.
+- A sleeping standby is woken only when the other engine's processes are gone.
+- The supervisor does not give up while an engine serves, and it exits only when both are gone.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from vllm_supervisor.core.command import Command
+from vllm_supervisor.core.machine import commands, table
+from vllm_supervisor.core.machine.events import (
+    DrillAsked,
+    Effect,
+    EndOrdered,
+    Event,
+    Exit,
+    LaunchEvent,
+    LaunchOrdered,
+    PauseAsked,
+    RestartAsked,
+    ResumeAsked,
+    Stalled,
+    StopAsked,
+    Terminated,
+    WakeOrdered,
+)
+from vllm_supervisor.core.machine.state import SubState
+from vllm_supervisor.core.machine.table import Drop, Dropped
+from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.core.service import renewal, roles
+from vllm_supervisor.core.service.state import (
+    CheckRoom,
+    RoomChecked,
+    ServiceState,
+    TrafficSeen,
+    can_take_over,
+    is_waking,
+)
+from vllm_supervisor.model.names import Reason, State
+from vllm_supervisor.model.records import Transition
+from vllm_supervisor.model.settings import Settings
+
+ServiceEvent = Event | TrafficSeen | RoomChecked
+_WITHOUT_PROCESSES = {SubState.DOWN, SubState.STOPPED, SubState.FAILED}
+
+
+class Decision(NamedTuple):
+    service: ServiceState
+    slot: int
+    """The slot of the engine that the effect and the transition concern."""
+    effect: Effect | CheckRoom | None = None
+    transition: Transition | None = None
+
+
+def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
+    first, effect, transition = table.begin(settings, command, history, now)
+    second = replace(first, substate=SubState.DOWN, launch=0)
+    engines = (first,) if settings.standby == "off" else (first, second)
+    return Decision(ServiceState(engines, needs_sleeper=first.role.sleeps), 0, effect, transition)
+
+
+def step(service: ServiceState, event: ServiceEvent, now: float) -> list[Decision] | Dropped:
+    """The last decision has the next state."""
+    turn = _Turn(service, now)
+    if dropped := turn.take(event):
+        return dropped
+    while service.has_standby and turn.follow_a_rule():
+        pass
+    return turn.finish()
+
+
+class _Turn:
+    def __init__(self, service: ServiceState, now: float) -> None:
+        self._service = service
+        self._now = now
+        self._decisions: list[Decision] = []
+        self._stalled_for = 0.0
+        self._is_exit_new = False
+
+    def take(self, event: ServiceEvent) -> Dropped | None:
+        service = self._service
+        match event:
+            case TrafficSeen():
+                self._service = renewal.with_traffic(service, event, self._now)
+                return None
+            case RoomChecked(shortage):
+                return self._renew(shortage)
+            case LaunchEvent(launch):
+                return self._take_news(event, launch)
+            case _ if not service.has_standby:
+                return self._send(0, event)
+            case StopAsked() | PauseAsked() | ResumeAsked():
+                return self._tell_both(event)
+            case RestartAsked() | DrillAsked():
+                return self._disturb(event)
+        return self._send(service.primary_slot, event)
+
+    def follow_a_rule(self) -> bool:
+        """Follow the first rule that applies, and return False if none does."""
+        if self._service.is_stopping:
+            return False
+        return self._move_requests() or self._swap() or self._end_secondary() or self._bring_up()
+
+    def finish(self) -> list[Decision]:
+        service = self._service
+        is_over = all(engine.substate in _WITHOUT_PROCESSES for engine in service.engines)
+        has_news = self._is_exit_new or bool(self._decisions)
+        effect = None
+        if service.exit_code is not None and is_over and has_news:
+            effect = Exit(service.exit_code)
+        return [*self._decisions, Decision(service, service.primary_slot, effect)]
+
+    def _take_news(self, event: Event, launch: int) -> Dropped | None:
+        launches = [engine.launch for engine in self._service.engines]
+        if launch not in launches:
+            is_old = launch <= self._service.primary.launches
+            return Dropped(Drop.LATE) if is_old else self._send(self._service.primary_slot, event)
+        if isinstance(event, Stalled):
+            self._stalled_for = event.seconds
+        if isinstance(event, Terminated) and event.survivors:
+            self._service = renewal.never(self._service)
+        return self._send(launches.index(launch), event)
+
+    def _tell_both(self, event: StopAsked | PauseAsked | ResumeAsked) -> Dropped | None:
+        first, other = self._service.current_slot, 1 - self._service.current_slot
+        dropped = self._send(first, event)
+        if dropped and not isinstance(event, StopAsked):
+            return dropped
+        return self._send(other, event, is_echo=True) and dropped
+
+    def _disturb(self, event: RestartAsked | DrillAsked) -> Dropped | None:
+        """A restart or a drill is meant for the engine that takes requests."""
+        if roles.should_swap(self._service, is_urgent=True):
+            self._service = roles.swapped(self._service, self._now)
+        service = self._service
+        if why := commands.rejection_reason(service.current, event):
+            return Dropped(Drop.REJECTED, why)
+        if isinstance(event, DrillAsked) and service.current_slot != service.primary_slot:
+            return Dropped(Drop.REJECTED, "a drill must wait until the failed engine is back")
+        if dropped := self._send(service.primary_slot, event):
+            return dropped
+        if isinstance(event, RestartAsked):
+            self._plan_restart(is_outage=service.active is None)
+        return None
+
+    def _plan_restart(self, is_outage: bool) -> None:
+        service = self._service
+        if service.settings.standby == "awake":
+            self._service = replace(service, is_restarting_both=service.secondary.is_serving)
+        elif not is_outage:  # A full device has room for a new standby only now.
+            has_old_steps = service.secondary.next_launch_differs
+            if service.secondary.substate is SubState.ASLEEP and has_old_steps:
+                self._send(service.secondary_slot, EndOrdered("it has other steps"))
+            is_missing = self._service.secondary.substate is not SubState.ASLEEP
+            self._service = replace(self._service, needs_sleeper=is_missing)
+
+    def _move_requests(self) -> bool:
+        service, active = self._service, self._service.active
+        slots = (service.primary_slot, service.secondary_slot)
+        others = (s for s in slots if s != service.active_slot)
+        usable = (s for s in others if can_take_over(service.engines[s]))
+        if (slot := next(usable, None)) is None:
+            is_last_resort = active is None and service.primary.is_serving
+            return is_last_resort and self._activate(service.primary_slot)
+        if active is None or active.is_stalled:
+            return self._activate(slot)
+        if slot == service.primary_slot and roles.is_outdated(service):
+            detail = "new requests go to the restarted engine"
+            return self._activate(slot, Reason.SWITCHED_BACK, detail)
+        return False
+
+    def _activate(
+        self,
+        slot: int,
+        reason: Reason = Reason.FAILED_OVER,
+        detail: str = "the standby takes the requests",
+    ) -> bool:
+        service = replace(self._service, active_slot=slot, active_since=self._now)
+        if service.engines[1 - slot].is_stalled:
+            service = _with_interrupted(service)
+        self._service = service
+        self._record(slot, reason, detail)
+        return True
+
+    def _swap(self) -> bool:
+        is_free = self._service.secondary.substate is SubState.DOWN or self._service.active
+        if not (is_free and roles.should_swap(self._service)):
+            return False
+        self._service = roles.swapped(self._service, self._now)
+        return True
+
+    def _end_secondary(self) -> bool:
+        service, secondary = self._service, self._service.secondary
+        is_asleep = secondary.substate is SubState.ASLEEP
+        is_starting = secondary.substate.state is State.STARTING and not is_asleep
+        is_idle = secondary.is_serving and service.active_slot != service.secondary_slot
+        if service.exit_code is not None and (is_starting or is_asleep or is_idle):
+            why = "the supervisor is giving up"
+        elif is_starting and not (service.primary.is_serving or is_waking(secondary)):
+            why = "the other engine must start, and two cannot start at once"
+        elif is_idle and service.is_restarting_both and service.active:
+            why = "the operator has asked for a restart"
+        elif is_idle and roles.is_outdated(service) and self._may_replace_secondary():
+            why = "the other engine has newer steps"
+        else:
+            return False
+        self._service = replace(service, is_restarting_both=False)
+        return not self._send(service.secondary_slot, EndOrdered(why))
+
+    def _may_replace_secondary(self) -> bool:
+        service = self._service
+        has_requests = service.secondary_slot in service.traffic.busy_slots
+        return renewal.is_fault_over(service, self._now) and not has_requests
+
+    def _bring_up(self) -> bool:
+        service = self._service
+        if service.primary.substate is SubState.DOWN and not service.primary.paused:
+            if roles.may_primary_launch(service):
+                return not self._send(service.primary_slot, LaunchOrdered())
+            if service.secondary.substate is SubState.ASLEEP:
+                return not self._send(service.secondary_slot, WakeOrdered())
+        if not renewal.is_due(service, self._now):
+            return False
+        self._service = replace(service, renew_at=self._now + renewal.LOOK_FOR_ROOM_EVERY)
+        self._decisions.append(Decision(self._service, service.secondary_slot, CheckRoom()))
+        return True
+
+    def _renew(self, shortage: str | None) -> Dropped | None:
+        service = self._service
+        is_wanted = service.secondary.substate is SubState.DOWN and not service.is_stopping
+        if not (is_wanted and renewal.is_fault_over(service, self._now)):
+            self._service = replace(service, renew_at=min(service.renew_at, self._now))
+        elif shortage is None:
+            self._service = replace(service, renew_at=self._now)
+            self._send(service.secondary_slot, LaunchOrdered())
+        elif shortage != service.standby_problem:
+            self._service = replace(service, standby_problem=shortage)
+            detail = f"cannot be launched: {shortage}"
+            self._record(service.secondary_slot, Reason.STANDBY_MISSING, detail)
+        return None
+
+    def _send(self, slot: int, event: Event, is_echo: bool = False) -> Dropped | None:
+        """Step one engine's machine. An echo repeats what the other engine has recorded."""
+        before = self._service
+        engine = replace(before.engines[slot], role=roles.role_of(before, slot, event))
+        result = table.step(engine, event, self._now)
+        if isinstance(result, Dropped):
+            return result
+        engine, effect, transition = result
+        service = self._following(before.with_engine(slot, engine), slot, transition)
+        if isinstance(effect, Exit):
+            service, effect = replace(service, exit_code=effect.code), None
+            self._is_exit_new = True
+        self._service = service
+        if transition and not self._is_silent(slot, transition, is_echo):
+            transition = self._for_service(slot, transition, was_active=before.active_slot == slot)
+        else:
+            transition = None
+        self._decisions.append(Decision(service, slot, effect, transition))
+        return None
+
+    def _following(
+        self, service: ServiceState, slot: int, transition: Transition | None
+    ) -> ServiceState:
+        """Return the service as it is once the engine in this slot has made this transition."""
+        if transition is None:
+            return service
+        engine = service.engines[slot]
+        if slot == service.active_slot and not engine.is_serving:
+            service = replace(service, active_slot=None)
+            service = _with_interrupted(service) if transition.symptom else service
+        elif service.active is None and transition.reason is Reason.READY:
+            service = replace(service, active_slot=slot, active_since=self._now)
+        if transition.reason in {Reason.READY, Reason.STANDBY_READY}:
+            service = replace(service, needs_sleeper=False)
+        return renewal.after(service, slot, transition) if service.has_standby else service
+
+    def _is_silent(self, slot: int, transition: Transition, is_echo: bool) -> bool:
+        """The last record must be that of the whole service: its stop, or why it gave up."""
+        service = self._service
+        if transition.reason is Reason.STOPPED:
+            return any(engine.substate is not SubState.STOPPED for engine in service.engines)
+        has_given_up = service.exit_code is not None and not service.is_stopping
+        return is_echo or (has_given_up and slot != service.primary_slot)
+
+    def _record(self, slot: int, reason: Reason, detail: str) -> None:
+        engine = self._service.engines[slot]
+        drill = self._service.engines[1 - slot].drill
+        made = Transition(self._now, engine.launch, State.SERVING, reason, detail, (), drill=drill)
+        transition = replace(self._for_service(slot, made), stalled_for=self._stalled_for)
+        self._decisions.append(Decision(self._service, slot, None, transition))
+
+    def _for_service(
+        self, slot: int, transition: Transition, was_active: bool = False
+    ) -> Transition:
+        service = self._service
+        is_own = transition.reason in _OF_THE_SERVICE or was_active
+        is_of_standby = slot != service.current_slot and not is_own
+        is_ready = is_of_standby and transition.reason is Reason.READY
+        return replace(
+            transition,
+            state=service.state,
+            reason=Reason.STANDBY_READY if is_ready else transition.reason,
+            detail=f"standby: {transition.detail}" if is_of_standby else transition.detail,
+            steps=service.current.steps,
+            is_of_standby=is_of_standby,
+            is_recovering=service.is_recovering,
+        )
+
+
+_OF_THE_SERVICE = {Reason.RESET, Reason.PINNED, Reason.UNPINNED, Reason.REFUSALS_LIFTED}
+_OF_THE_SERVICE |= {Reason.STOPPED}
+
+
+def _with_interrupted(service: ServiceState) -> ServiceState:
+    """Assume that requests were in flight, until the proxy says how it is."""
+    return replace(service, traffic=replace(service.traffic, has_interrupted=True))
