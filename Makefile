@@ -17,7 +17,7 @@ CACHING_PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
 	--supervisor-proxy --supervisor-resume complete --supervisor-spare
 
-.PHONY: run test test-slow test-real test-deploy test-kills soak demo deploy-files lint \
+.PHONY: run test test-slow test-real test-real-long test-deploy test-kills soak demo deploy-files lint \
 	check-versions capture-logs simulate bench bench-diagnose bench-idle bench-proxy bench-watching
 
 ifneq ($(shell command -v vllm),)
@@ -42,7 +42,10 @@ simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation $(ARGS)
 
 test-real: $(INSTALLED) $(CPU_INSTALLED)
-	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm --timeout 900 $(ARGS)
+	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm -m "not long" --timeout 900 $(ARGS)
+
+test-real-long: $(INSTALLED) $(CPU_INSTALLED)
+	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm -m long --timeout 900 $(ARGS)
 
 test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
 	$(BIN)/pytest tests/deploy -n 3 --dist loadfile --timeout 600 $(ARGS)

@@ -15,6 +15,20 @@ class Contender(NamedTuple):
     detected: bytes
     launched: bytes
     is_stand_in: bool = False
+    replicas: int = 1
+    """The others are alike, and listen on the next ports. Clients use only the first."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.command[0] == SUPERVISOR
+
+    @property
+    def has_standby(self) -> bool:
+        return "--supervisor-standby=awake" in self.command
+
+    @property
+    def fails_over(self) -> bool:
+        return self.has_standby or self.replicas > 1
 
     @property
     def has_spare(self) -> bool:
@@ -32,10 +46,23 @@ OURS = Contender(
     detected=b'"state": "stopping"',
     launched=b'"event": "(launched|spare_used|cold_start)"',
 )
+STANDBY = Contender(
+    "With an awake standby",
+    (SUPERVISOR, "serve", "--supervisor-proxy", "--supervisor-standby=awake"),
+    detected=b'"event": "(stalled|exited|refused|unhealthy)"',
+    launched=b'"event": "(re)?launched"',
+)
+_REPLICAS = ",".join(f"http://127.0.0.1:{PORT + number}" for number in range(3))
+REPLICAS = STANDBY._replace(
+    name="With three replicas",
+    command=(SUPERVISOR, "serve", "--supervisor-proxy", f"--supervisor-failover={_REPLICAS}"),
+    replicas=3,
+)
 STANDARD = Contender(
     "standard-supervisor",
     ("standard-supervisor", "vllm", "serve"),
     detected=b"exited: app",
     launched=b"spawned: 'app'",
 )
+FAILOVER = (STANDBY, REPLICAS, STANDARD)
 ALL = (OURS, STANDARD, _loop("Restart=on-failure", "on-failure"), _loop("Liveness", "liveness"))

@@ -1,6 +1,6 @@
 """Puts a real vLLM through five faults under each supervisor, and times the way back.
 
-It prints the tables of docs/benchmark.md and rewrites their chart. A whole run takes 45 minutes.
+It prints the tables of docs/benchmark.md and rewrites their chart. A whole run takes 70 minutes.
 """
 
 import argparse
@@ -31,33 +31,40 @@ def _worker(server: Server) -> psutil.Process:
 
 
 # Each finds its victim and returns the blow, so that the search is not timed.
-HEADLINE = "Worker killed"
+HEADLINE, FROZEN = "Worker killed", "Worker frozen"
 FAULTS: dict[str, Callable[[Server], Callable[[], None]]] = {
     HEADLINE: lambda server: _worker(server).kill,
     "API server killed": lambda server: server.engine()[0].kill,
-    "Worker frozen": lambda server: _worker(server).suspend,
+    FROZEN: lambda server: _worker(server).suspend,
     "CUDA error that only eager cures": lambda server: server.cuda_fault.touch,
 }
 UNLOADABLE = "Checkpoint that can never load"
 
 
 class Bench:
-    def __init__(self, contender: Contender, results: Results) -> None:
+    def __init__(self, contender: Contender, results: Results, dtype: str | None = None) -> None:
+        """With a dtype, only the recovery is timed, and neither the speed nor the idle cost."""
         self._contender = contender
+        self._dtype = dtype
         self._results = results
         self._server: Server | None = None
+
+    def repeat(self, fault: str, times: int) -> None:
+        for _ in range(times):
+            if not self.try_fault(fault).next_token:
+                break
 
     def try_fault(self, fault: str) -> Trial:
         server = self._server or self._start()
         if fault == HEADLINE and self._contender.has_spare:
             self._time_streams("cold")
         trial = self._record(fault, asyncio.run(self._strike(server, FAULTS[fault](server))))
-        if trial.next_token:
+        if trial.next_token and not self._contender.fails_over:
             server.await_ready()
-            if fault == HEADLINE and not self._contender.is_stand_in:
+            if fault == HEADLINE and not (self._contender.is_stand_in or self._dtype):
                 self._time_streams("from the spare" if self._contender.has_spare else "cold")
         # Ours remembers faults, and the others have nothing to forget.
-        if not trial.next_token or self._contender is contenders.OURS:
+        if not trial.next_token or self._contender.is_ours:
             self.close()
         return trial
 
@@ -73,10 +80,11 @@ class Bench:
             self._server = None
 
     def _start(self) -> Server:
-        self._server = server = Server(self._contender)
+        self._server = server = Server(self._contender, dtype=self._dtype or "auto")
         if delay := server.await_ready():
             self._results.spare_delays.append(delay)
-        if not (self._contender.is_stand_in or self._contender.name in self._results.costs):
+        is_measured = self._contender.is_stand_in or self._contender.name in self._results.costs
+        if not (is_measured or self._dtype):
             self._results.costs |= server.idle_costs(IDLE_SECONDS)
         return server
 
@@ -106,9 +114,14 @@ class Bench:
         def relaunched() -> float | None:
             return first(server.launches, after=first(server.detections, after=0))
 
-        # Tokens from before the relaunch were already on their way.
-        await self._within_window(lambda: first(tokens, relaunched()) or server.has_stopped)
-        next_token = first(tokens, relaunched())
+        def replaced() -> float | None:
+            """Tokens from before this moment were already on their way."""
+            return first(server.detections, after=0) if self._contender.fails_over else relaunched()
+
+        await self._within_window(lambda: first(tokens, replaced()) or server.has_stopped)
+        next_token = first(tokens, replaced())
+        if self._contender.fails_over:
+            await self._within_window(relaunched)
         return Trial(
             detected=first(server.detections, after=0),
             relaunched=relaunched(),
@@ -131,18 +144,7 @@ class Bench:
         return trial
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--window", type=float, default=120, help="seconds until 'never'")
-    parser.add_argument("--repeats", type=int, default=3, help="how often the worker is killed")
-    parser.add_argument("--only", default="", help="words of one fault; leaves the chart alone")
-    parser.add_argument("--peers", type=int, default=3, help="how many of the peers to run")
-    options = parser.parse_args()
-    faults = [fault for fault in (*FAULTS, UNLOADABLE) if options.only.lower() in fault.lower()]
-    if not faults:
-        parser.error(f"the faults are: {'; '.join([*FAULTS, UNLOADABLE])}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
+def restarts(options: argparse.Namespace, faults: list[str]) -> None:
     results = Results(options.window)
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         unloadable = broken_models.mlx_style(Path(folder, "model"))
@@ -151,13 +153,40 @@ def main() -> None:
                 for fault in faults:
                     if fault == UNLOADABLE:
                         bench.try_unloadable(unloadable)
-                        continue
-                    for _ in range(options.repeats if fault == HEADLINE else 1):
-                        if not bench.try_fault(fault).next_token:
-                            break
+                    else:
+                        bench.repeat(fault, (options.repeats or 3) if fault == HEADLINE else 1)
     print(*report.tables(results), sep="\n")
     if not options.only and 1 + options.peers >= len(contenders.ALL):
         CHART.write_text(report.chart(results))
+
+
+def failovers(options: argparse.Namespace, faults: list[str]) -> None:
+    results = Results(options.window)
+    for contender in contenders.FAILOVER:
+        with closing(Bench(contender, results, options.dtype)) as bench:
+            if HEADLINE in faults:
+                bench.repeat(HEADLINE, options.repeats or 5)
+            if FROZEN in faults and contender.fails_over:
+                bench.repeat(FROZEN, 1)
+    print("", *report.recovery_table(results, digits=2), sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=["restarts", "failovers"], help="run only this part")
+    parser.add_argument("--window", type=float, default=120, help="seconds until 'never'")
+    parser.add_argument("--repeats", type=int, help="how often the worker is killed")
+    parser.add_argument("--only", default="", help="words of one fault; leaves the chart alone")
+    parser.add_argument("--peers", type=int, default=3, help="how many of the peers to restart")
+    parser.add_argument("--dtype", default="float32", help="of the engines in the failovers")
+    options = parser.parse_args()
+    faults = [fault for fault in (*FAULTS, UNLOADABLE) if options.only.lower() in fault.lower()]
+    if not faults:
+        parser.error(f"the faults are: {'; '.join([*FAULTS, UNLOADABLE])}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for part in (restarts, failovers):
+        if options.part in {None, part.__name__}:
+            part(options, faults)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,15 @@ _LEFT, _BARS, _WIDTH, _ROW = 170, 440, 760, 20
 
 
 def tables(results: Results) -> Iterator[str]:
+    yield from recovery_table(results)
+    yield "\n" + _head("Engine", "Streams measured", "Tokens per second")
+    for name, rates in results.rates.items():
+        yield _row(name, len(rates), _spread(rates))
+    yield "\n" + cost_table(results.costs)
+    yield f"\nThe spare was ready {_spread(results.spare_delays)} s after the engine."
+
+
+def recovery_table(results: Results, digits: int = 1) -> Iterator[str]:
     heads = ("Detected, s", "Relaunched, s", "Next token, s", "Requests lost")
     yield _head("Fault", "Supervisor", *heads, "Processes left", "Launches wasted")
     for fault, contenders in results.by_fault().items():
@@ -21,16 +30,13 @@ def tables(results: Results) -> Iterator[str]:
                 name,
                 _spread([trial.detected for trial in trials], 2),
                 _spread([trial.relaunched for trial in trials], 2),
-                _spread([t.next_token for t in trials]) if has_recovered else _never(trials[-1]),
+                _spread([t.next_token for t in trials], digits)
+                if has_recovered
+                else _never(trials[-1]),
                 _spread([trial.lost for trial in trials], 0) if has_recovered else "all",
                 _spread([trial.left for trial in trials], 0),
                 _spread([trial.wasted for trial in trials], 0),
             )
-    yield "\n" + _head("Engine", "Streams measured", "Tokens per second")
-    for name, rates in results.rates.items():
-        yield _row(name, len(rates), _spread(rates))
-    yield "\n" + cost_table(results.costs)
-    yield f"\nThe spare was ready {_spread(results.spare_delays)} s after the engine."
 
 
 def cost_table(costs: Mapping[str, Cost]) -> str:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import psutil
@@ -21,9 +21,11 @@ from bench.contenders import PORT, Contender
 from tests.real_vllm.broken_models import MODEL
 
 URL = f"http://127.0.0.1:{PORT}"
-_FLAGS = f"--host 127.0.0.1 --port {PORT} --max-model-len 1024 -O0"
+_FLAGS = "--host 127.0.0.1 --max-model-len 1024 -O0"
 _WORKER = "--worker-cls faulty_worker.FaultyWorker"
 _START_TIMEOUT, _STOP_TIMEOUT = 600, 15
+_FIRST_CHECK_TAKES = 8
+"""A new engine is asked for one answer, to check its output. That would slow the others."""
 
 
 class Cost(NamedTuple):
@@ -34,7 +36,7 @@ class Cost(NamedTuple):
 
 
 class Server:
-    def __init__(self, contender: Contender, model: str = MODEL) -> None:
+    def __init__(self, contender: Contender, model: str = MODEL, dtype: str = "auto") -> None:
         self.contender = contender
         self._folder = tempfile.TemporaryDirectory(prefix="bench-")
         self.cuda_fault = Path(self._folder.name, "armed")
@@ -52,11 +54,15 @@ class Server:
             "VLLM_SUPERVISOR_STATE_DIR": self._folder.name,
         }
         processes.adopt_orphans()
-        self._top = subprocess.Popen(
-            [*contender.command, model, *_FLAGS.split(), *_WORKER.split()],
-            env=environ,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+        argv = [*contender.command, model, *_FLAGS.split(), *_WORKER.split(), "--dtype", dtype]
+        self._top, *self._others = (
+            subprocess.Popen(
+                [*argv, "--port", str(PORT + number)],
+                env=environ,
+                stdout=subprocess.DEVNULL if number else subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            for number in range(contender.replicas)
         )
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -71,6 +77,9 @@ class Server:
     def await_ready(self) -> float | None:
         """Returns how long after the engine its spare was ready, if it keeps one."""
         self._await(_is_healthy)
+        if self.contender.fails_over:
+            self._await(self._can_fail_over)
+            time.sleep(_FIRST_CHECK_TAKES)
         if not self.contender.has_spare:
             return None
         healthy = time.monotonic()
@@ -79,8 +88,10 @@ class Server:
 
     def engine(self) -> list[psutil.Process]:
         """The API server, and then its descendants."""
-        (core,) = (p for p in processes.descendants() if p.name().startswith("VLLM::Engine"))
-        api = psutil.Process(core.ppid())
+        cores = [p for p in processes.descendants() if p.name().startswith("VLLM::Engine")]
+        api = psutil.Process(
+            _status()["engine_pid"] if self.contender.fails_over else cores[0].ppid()
+        )
         found = [api, *api.children(recursive=True)]
         mapped = {area.path for process in processes.alive(found) for area in process.memory_maps()}
         self._segments |= {Path(path) for path in mapped if path.startswith("/dev/shm/psm_")}
@@ -107,17 +118,27 @@ class Server:
         }
 
     def close(self) -> None:
-        with suppress(ValueError, psutil.Error):
+        with suppress(IndexError, httpx.TransportError, psutil.Error):
             self.engine()
-        self._top.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._top.wait(_STOP_TIMEOUT)
+        tops = (self._top, *self._others)
+        for top in tops:
+            top.terminate()
+        for top in tops:
+            with suppress(subprocess.TimeoutExpired):
+                top.wait(_STOP_TIMEOUT)
         while left := processes.descendants():
             processes.kill(left)
         self._top.wait()
         for segment in self._segments:
             segment.unlink(missing_ok=True)
         self._folder.cleanup()
+
+    def _can_fail_over(self) -> bool:
+        status = _status()
+        if self.contender.has_standby:
+            return bool(status["standby"]["state"] == "ready")
+        ready = sum(replica["ready"] for replica in status["failover"]["replicas"])
+        return bool(ready == self.contender.replicas - 1)
 
     def _await(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
@@ -139,6 +160,10 @@ class Server:
             for pattern, moments in signs:
                 if re.search(pattern, line):
                     moments.append(time.monotonic())
+
+
+def _status() -> Any:
+    return httpx.get(f"http://127.0.0.1:{PORT + 1000}/status", trust_env=False, verify=False).json()
 
 
 def _is_healthy() -> bool:

@@ -157,7 +157,10 @@ async def test_a_replicas_certificate_is_verified(site, others, is_trusted):
 
 async def test_requests_leave_a_stalled_engine_long_before_it_is_ended(site, others):
     rest = others(2)
-    start_fleet([site, *rest], "--supervisor-failover-after=0.5")
+    for each in rest:
+        each.start()
+    listed = f"--supervisor-failover={','.join(each.url for each in rest)}"
+    site.start(listed, "--supervisor-failover-after=1").replicas(2)
     asking = await at_the_gate(site, 0, 2)
     site.strike(signal.SIGWINCH)
     for each in rest:

@@ -107,7 +107,7 @@ async def test_a_restart_replaces_both_engines_and_holds_no_request(site):
 
 
 async def test_requests_leave_a_stalled_engine_which_is_kept_if_it_wakes(site):
-    supervisor = start(site, "--supervisor-failover-after=0.5", "--supervisor-hang-timeout=30")
+    supervisor = start(site, "--supervisor-failover-after=2", "--supervisor-hang-timeout=30")
     engine, asking = supervisor.status()["engine_pid"], await at_the_gate(site, 0, 2)
     os.kill(engine, signal.SIGSTOP)
     site.open_gate()

@@ -19,8 +19,8 @@ def vllm_python():
 @pytest.fixture(scope="session")
 def real_server(vllm_python, tmp_path_factory):
     @contextmanager
-    def start(*words, model=MODEL, **environ):
-        folder, port = tmp_path_factory.mktemp("real"), free_port()
+    def start(*words, model=MODEL, port=None, **environ):
+        folder, port = tmp_path_factory.mktemp("real"), port or free_port()
         environ["VLLM_SUPERVISOR_STATE_DIR"] = str(folder / "state")
         argv = [SUPERVISOR, "serve", model, "--host", "127.0.0.1", "--port", str(port), *words]
         environ = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environ}

@@ -41,6 +41,15 @@ class LateFaultyWorker(CPUWorker):
         return super().execute_model(scheduled, *args, **kwargs)
 
 
+class PoisonedWorker(CPUWorker):
+    """A request with the seed 666 faults, whatever the flags."""
+
+    def execute_model(self, scheduled, *args, **kwargs):
+        if any(request.sampling_params.seed == 666 for request in scheduled.scheduled_new_reqs):
+            raise torch.AcceleratorError("CUDA error: an illegal instruction was encountered")
+        return super().execute_model(scheduled, *args, **kwargs)
+
+
 class LibraryWorker(CPUWorker):
     """Its warm-up calls a stand-in library, unless vLLM's own variable turns that library off."""
 

@@ -131,7 +131,11 @@ def return_to_the_original_flags(server):
 
 @pytest.mark.parametrize(
     "askers",
-    [[(0, PROMPT)], [(0, PROMPT)] * 8, [(number, f"{number}. {PROMPT}") for number in range(8)]],
+    [
+        pytest.param([(0, PROMPT)], marks=pytest.mark.long),
+        pytest.param([(0, PROMPT)] * 8, marks=pytest.mark.long),
+        [(number, f"{number}. {PROMPT}") for number in range(8)],
+    ],
     ids=["one prompt", "eight identical ones", "eight different ones"],
 )
 def test_a_fault_that_spares_probes_is_cured_in_three_restarts(faulty_server, askers):
@@ -162,6 +166,7 @@ def test_a_fault_that_spares_probes_is_cured_in_three_restarts(faulty_server, as
     assert "--enforce-eager" not in " ".join(status["last_fault"]["advice"])
 
 
+@pytest.mark.long
 def test_after_three_restarts_the_cost_is_measured_if_traffic_ran_well_before(faulty_server):
     server = faulty_server
     return_to_the_original_flags(server)

@@ -83,12 +83,12 @@ async def meet_a_curable_fault(site, crowd):
     site.break_every_launch()
 
 
-async def meet_a_wave(site, numbers):
+async def meet_a_wave(site, numbers, kill_engine):
     (site.rig.folder / "notes").unlink(missing_ok=True)
     bodies = [body_of(n, max_tokens=6, pace=1, stream=True, tag=n) for n in numbers]
     wave = asyncio.gather(*(assert_answered(site, body) for body in bodies))
     await site.until(lambda: len(site.notes()) >= len(bodies))
-    await asyncio.to_thread(strike, site.supervisor, "engine", signal.SIGKILL)
+    await asyncio.to_thread(kill_engine)
     await wave
 
 
@@ -116,7 +116,8 @@ async def test_nothing_is_lost_left_or_leaked(site, many_descriptors):
             footprints.append(Footprint.of(supervisor, site.rig.state))
             await asyncio.sleep(chance.uniform(0, 0.3))
             if count % WAVE_EVERY == 0:
-                await meet_a_wave(site, list(itertools.islice(numbers, QUIET_CLIENTS)))
+                wave = list(itertools.islice(numbers, QUIET_CLIENTS))
+                await meet_a_wave(site, wave, lambda: strike(supervisor, "engine", signal.SIGKILL))
             elif fault == CURABLE:
                 await meet_a_curable_fault(site, crowd)
             else:

@@ -1,8 +1,12 @@
-"""A real vLLM under mixed load and without a fault is never restarted."""
+"""A real vLLM under mixed load and without a fault is never restarted.
+
+Its long prompts can look like a stall, so requests may move to the standby, and must stay right.
+"""
 
 import json
 import os
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.harness import http
 from tests.soak.footprint import Footprint
 
 SECONDS = 60 * float(os.environ.get("MINUTES", 30))
@@ -26,7 +31,17 @@ def whole_answer(client):
 
 
 def stream(client):
-    assert list(chat(client, 64, stream=True))[-1].choices[0].finish_reason
+    """No token is missing, and none comes twice."""
+    options = {"stream_options": {"include_usage": True}, "extra_body": {"return_token_ids": True}}
+    chunks = [chunk.model_dump() for chunk in chat(client, 64, stream=True, **options)]
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    ids = [token for choice in choices for token in choice.get("token_ids") or ()]
+    assert len(ids) == chunks[-1]["usage"]["completion_tokens"]
+    assert len([choice for choice in choices if choice["finish_reason"]]) == 1
+    url = str(client.base_url).removesuffix("v1/") + "detokenize"
+    spelled = http.post(url, json={"tokens": ids}, timeout=900).json()["prompt"]
+    shown = "".join(choice["delta"]["content"] or "" for choice in choices)
+    assert re.sub(r"<\|\w+\|>|\ufffd", "", spelled) == shown.replace("\ufffd", "")
 
 
 def abandoned_stream(client):
@@ -35,7 +50,8 @@ def abandoned_stream(client):
 
 
 def long_prompt(client):
-    answer = client.completions.create(model="small", prompt="word " * 900, max_tokens=4)
+    prompt = f"{random.random()} " + "word " * 900  # No cache has its beginning.
+    answer = client.completions.create(model="small", prompt=prompt, max_tokens=4)
     assert answer.usage.prompt_tokens > 900
 
 
@@ -68,8 +84,9 @@ REQUESTS = (
 @pytest.mark.timeout(SECONDS + 1200)
 def test_mixed_load_causes_no_restart(real_server):
     flags = "-O0 --max-model-len=1024 --max-num-seqs=8 --served-model-name=small"
-    with real_server(*flags.split(), "--supervisor-proxy", "--supervisor-spare") as server:
-        server.serving()
+    flags += " --supervisor-proxy --supervisor-spare --supervisor-standby=awake"
+    with real_server(*flags.split()) as server:
+        server.standby()
         url, state = f"http://127.0.0.1:{server.port}/v1", server.stdout.with_name("state")
         client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=900)
         chance, sent, footprints = random.Random(7), Counter(), []
@@ -87,6 +104,7 @@ def test_mixed_load_causes_no_restart(real_server):
         status, third = server.status(), max(1, len(footprints) // 3)
         floors = Footprint.least(footprints[third:-third]), Footprint.least(footprints[-third:])
         print(f"{sent.total()} requests: {sent}", *floors, sep="\n")
+        print(f"{len(server.events('stalled'))} stalls", status["failover"], status["requests"])
         assert status["state"] == "serving"
         assert status["restarts"] == 0
         assert status["last_fault"] is None

@@ -25,6 +25,7 @@ from vllm_supervisor.util.tasks import errors_logged
 from vllm_supervisor.util.waiting import in_thread, until, within
 
 _LAST_ANSWERS_TIMEOUT = 1.0
+_FAILOVER_TIMEOUT = 2.0
 _FILE_TIMEOUT = 5.0
 
 
@@ -135,6 +136,10 @@ class Proxy:
         timeout = self._spec.settings.drain_timeout + self._spec.shutdown_timeout
         await until(lambda: self.dispatcher.engines[slot].is_idle or exited.is_set(), timeout)
         self._context.links[slot].upstream.cut()
+
+    async def let_failover_finish(self) -> None:
+        """A launch takes processor time, so the answers that have just moved go first."""
+        await until(lambda: not self.dispatcher.is_taking_up_requests, _FAILOVER_TIMEOUT)
 
     async def drain_replicas(self) -> bool:
         """The answers from replicas pass through us, so our exit would cut them."""

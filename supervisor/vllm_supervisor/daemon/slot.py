@@ -81,6 +81,8 @@ class Slot:
 
     async def _prepare(self, effect: Launch, number: int) -> None:
         services = self.services
+        if services.proxy:
+            await services.proxy.let_failover_finish()
         if effect.spare_failure:
             services.spares.launch_failed(effect.spare_failure)
         with errors_logged("could not end what an earlier supervisor left"):

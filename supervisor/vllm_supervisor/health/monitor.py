@@ -83,8 +83,7 @@ class HealthMonitor:
                 if self._detector is None:
                     cap = self._context.settings.max_hang_timeout
                     self._detector = HangDetector(self._hang_timeout, cap, self._prober.engine)
-                    # The probe itself always gets at least half of the timeout.
-                    self._detector.advance(min(self._pacer.take_stall(), self._hang_timeout / 2))
+                    self._detector.begin_earlier(self._pacer.take_stall())
                 is_only_queued = self._detector.without_progress < self._hang_timeout / 4
                 if not probes or (len(probes) < _MOST_PROBES and not is_only_queued):
                     probes.add(loop.create_task(self._probe_once()))

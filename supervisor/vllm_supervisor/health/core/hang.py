@@ -18,7 +18,8 @@ class HangDetector:
         self._probed_engine = probed_engine
         self._timeout = timeout
         self._cap = max(cap, timeout)
-        self.length = 0.0
+        self.length = self.waited = 0.0
+        """`length` also has the time for which the engine had stood still before the probe."""
         self.has_stats = self.has_compiled = False
         self.clients_waiting = False
         """Without statistics, other clients' requests may be what the probe is queued behind."""
@@ -29,6 +30,11 @@ class HangDetector:
 
     def advance(self, seconds: float) -> None:
         self.length += seconds
+        self.waited += seconds
+
+    def begin_earlier(self, seconds: float) -> None:
+        """The probe itself always gets at least half of the timeout."""
+        self.length += min(seconds, self._timeout / 2)
 
     def see_metrics(self, sample: Sample) -> bool:
         """Take a sample, and say whether some engine has worked since the one before."""

@@ -19,6 +19,8 @@ class StallDetector:
 
         A compilation happens once, and so its length says nothing of later gaps.
         """
+        if hang and hang.waited < timeout / 4:  # Until a probe is slow, the engine may be idle.
+            hang = None
         before, self.without_progress = self.without_progress, hang.without_progress if hang else 0
         has_moved = self.without_progress < before
         gap = max(gap_in_a_stream, before - self._precision if has_moved else 0.0)

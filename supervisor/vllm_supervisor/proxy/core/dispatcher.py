@@ -75,6 +75,11 @@ class Dispatcher:
     def has_forwarded_requests(self) -> bool:
         return any(request.replica for request in self.queue.in_flight)
 
+    @property
+    def is_taking_up_requests(self) -> bool:
+        """True while an interrupted request waits for its first token from another engine."""
+        return any(request.carried_over for request in self.queue.in_flight)
+
     def seen(self) -> TrafficSeen:
         busy = frozenset(slot for slot, engine in enumerate(self.engines) if not engine.is_idle)
         return TrafficSeen(any(r.was_interrupted for r in self.queue.open_requests()), busy)
@@ -89,6 +94,7 @@ class Dispatcher:
 
     def follow(self, routing: Routing, transition: Transition) -> None:
         """Take the routing that a transition has led to."""
+        self._mark_newcomers()
         self._routing, endpoint, now = routing, routing.endpoint, transition.at
         self._mark_stranded(transition)
         try:
@@ -237,6 +243,7 @@ class Dispatcher:
         self._timer_at = math.inf
         try:
             self._forward_held(now)
+            self._mark_newcomers()
             self._cut_stranded()
             self._set_timer(self._detector.advance(now))
         finally:
@@ -294,6 +301,11 @@ class Dispatcher:
         is_hardware = transition.new_fault and transition.new_fault.kind is FaultKind.HARDWARE_FAULT
         if is_hardware and transition.launch == self._failed_launch:
             self._failover.clear_newest_suspects()
+
+    def _mark_newcomers(self) -> None:
+        """A request goes to a stalled engine if it has no better place, but one may come later."""
+        for request in self.queue.on_endpoint if self._routing.is_stalled else ():
+            request.is_stranded = True
 
     def _cut_stranded(self) -> None:
         """A request stays on a failed engine until it has a better place. It might still finish."""
