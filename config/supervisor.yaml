@@ -97,6 +97,19 @@ resume: strict
 # Keep a process ready that has done vLLM's imports, to shorten a restart.
 spare: off
 
+# --- Failing over; these need the proxy
+
+# Keep a second, fully started engine. `awake` keeps it ready beside the first, and `asleep` keeps it
+# in sleep mode on the same devices.
+standby: off
+# Set these variables for the second engine.
+#standby-env: {CUDA_VISIBLE_DEVICES: 1}
+# While no engine serves here, send requests to the replicas at these URLs.
+#failover: [http://gpu-1:8000, http://gpu-2:8000]
+# Move requests to a standby or a replica after this long with no progress. `auto` means five times
+# the longest normal gap, and at least 10s. `off` means only after a fault.
+failover-after: auto
+
 # --- Reporting
 
 # Keep this many incidents on disk.

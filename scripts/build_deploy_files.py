@@ -33,6 +33,9 @@ DESCRIPTIONS = {
     "vLLM: time between tokens": "The time between two tokens of one answer.",
     "Proxy: requests affected by restarts": "One request can be counted under several outcomes.",
     "Proxy: requests waiting": "The number of requests that the proxy is holding.",
+    "Ready standbys and replicas": "The places to which each server could move its requests now.",
+    "Failovers and stalls": "A stall is an unusually long time without progress.",
+    "Time until requests move": "It is five times the longest normal gap in progress, by default.",
 }
 
 Json = dict[str, Any]
@@ -169,6 +172,16 @@ def panels() -> Iterator[Json]:
     outcomes = ("sum by (fate) (increase(@requests_total[$__rate_interval]))", "{{fate}}")
     yield panel("timeseries", "Proxy: requests affected by restarts", 12, "short", outcomes)
     yield panel("timeseries", "Proxy: requests waiting", 12, "short", per_server("@held_requests"))
+
+    standbys = per_server('@standby_state{state="ready"}', "standby")
+    replicas = per_server('@replicas{state="ready"}', "replicas")
+    yield panel("timeseries", "Ready standbys and replicas", 8, "short", standbys, replicas, min=0)
+    failovers = per_server("increase(@failovers_total[$__rate_interval])", "failovers")
+    stalls = per_server("@stalled", "stalled")
+    yield panel("timeseries", "Failovers and stalls", 8, "short", failovers, stalls, min=0)
+    timeout = ("max by (server) (@failover_after_seconds)", "{{server}} timeout")
+    gap = ("max by (server) (@longest_gap_seconds)", "{{server}} longest gap")
+    yield panel("timeseries", "Time until requests move", 8, "s", timeout, gap, min=0)
 
 
 def laid_out(items: Iterator[Json]) -> Iterator[Json]:

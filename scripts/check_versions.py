@@ -16,7 +16,7 @@ from pathlib import Path
 from step_output import names_written
 from vllm_package import Package
 
-from vllm_supervisor.engines.vllm import releases, version
+from vllm_supervisor.engines.vllm import releases, sleep, version
 from vllm_supervisor.engines.vllm.version import NEWEST, OLDEST, Version, version_text
 
 _PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
@@ -66,6 +66,9 @@ def differences(release: Version, package: Package) -> Iterator[str]:
     for name, sign in _BEHAVIOURS.items():
         if package.contains(*sign) != (known >= getattr(version, name)):
             yield f"{name} is wrong for this release"
+    for route in package.dev_routes():
+        if not sleep.is_dev_route(route):
+            yield f"the proxy does not block {route}, which dev mode adds"
     for step, name in names_written(known):
         if not package.has(name):
             yield f"the step {step} sets {name}, which the package lacks"

@@ -46,6 +46,16 @@ class Package:
         texts = (text for name, text in self._sources.items() if re.search(path, name))
         return any(re.search(pattern, text) for text in texts)
 
+    def dev_routes(self) -> Iterator[str]:
+        """Yield the routes that only dev mode has. Early releases indent them under a condition."""
+        for name, text in self._sources.items():
+            is_main = name.endswith("/api_server.py")
+            if is_main:
+                text = "".join(re.findall(r"\nif envs.VLLM_SERVER_DEV_MODE:\n(?: .*\n|\n)*", text))
+            is_guarded = "entrypoints/" in name and "SERVER_DEV_MODE" in text
+            if is_guarded or re.search(r"entrypoints/(?:serve/dev|rl)/", name):
+                yield from re.findall(r'@router\.\w+\(\s*"(/[^"]*)"', text)
+
     def default(self, name: str) -> float | None:
         """Return the default of a numeric flag or variable, as it is on a GPU."""
         if not self.has(name):

@@ -131,6 +131,18 @@ groups:
           description: Requests for those adapters get HTTP status 404.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmloramissing'
 
+      # A standby is renewed only after the engine has served for up to ten minutes, and must then start.
+      - alert: VllmStandbyMissing
+        expr: |
+          sum without (state) (vllm_supervisor_standby_state{state=~"none|starting"}) == 1
+            and on (job, instance) vllm_supervisor_ready == 1
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} has no standby, so the next fault would take a whole restart'
+          description: Run `vllm-supervisor status` to see why.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmstandbymissing'
+
       # The gauge covers an engine that is still running. The counter covers one that was restarted.
       - alert: VllmBadOutput
         expr: |

@@ -324,6 +324,29 @@ tests:
           - labels: '{alertname="VllmLoraMissing",severity="ticket"}'
             value: 1
 
+  # A standby that keeps failing to start is missing all the time. One that is off is not missing.
+  - interval: 1m
+    input_series:
+      - series: 'vllm_supervisor_ready{job="s",instance="a"}'
+        values: 1x50
+      - series: 'vllm_supervisor_standby_state{job="s",instance="a",state="none"}'
+        values: 0x9 1x9 0x9 1x20
+      - series: 'vllm_supervisor_standby_state{job="s",instance="a",state="starting"}'
+        values: 0x19 1x9 0x20
+      - series: 'vllm_supervisor_ready{job="s",instance="b"}'
+        values: 1x50
+      - series: 'vllm_supervisor_standby_state{job="s",instance="b",state="off"}'
+        values: 1x50
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 38m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 42m
+        exp_samples:
+          - labels: '{alertname="VllmStandbyMissing",severity="ticket"}'
+            value: 1
+
   # Availability counts a silent supervisor as down.
   - interval: 1m
     input_series:

@@ -12,11 +12,13 @@ from vllm_supervisor.core.machine import cold_retry
 from vllm_supervisor.core.machine.state import InstanceState
 from vllm_supervisor.core.remedy import choose, speed
 from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.core.service import renewal
 from vllm_supervisor.health.core.hang import HangDetector
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
 from vllm_supervisor.proxy.core.dispatcher import Dispatcher
+from vllm_supervisor.proxy.core.failover import Failover
 from vllm_supervisor.proxy.core.requests import PendingRequest
 
 SEEDS = range(200)
@@ -118,6 +120,14 @@ def compare_speeds_at_any_load(patch):
     patch.setattr(speed, "_level", lambda generation: 0)
 
 
+def renew_a_standby_at_once(patch):
+    patch.setattr(renewal, "is_fault_over", lambda service, now: service.active is service.primary)
+
+
+def let_a_suspect_leave_again(patch):
+    patch.setattr(Failover, "_mark", lambda self, fingerprint, mark: None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "violation"),
@@ -133,6 +143,8 @@ def compare_speeds_at_any_load(patch):
         (expire_the_cure_first, "a planned start"),
         (forget_the_pins, "lacks a pinned step"),
         (compare_speeds_at_any_load, "the cost is wrong"),
+        (renew_a_standby_at_once, "crashed the standby twice"),
+        (let_a_suspect_leave_again, "one request broke"),
     ],
 )
 def test_a_bug_is_found_and_reported_with_its_seed(bug, violation, monkeypatch):
