@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 import trustme
 
-from tests.harness import free_port, http
+from tests.harness import http
 from tests.proxy.conftest import Site
 from tests.proxy.crowd import LENIENT, Crowd, assert_answered, body_of
 from tests.proxy.test_standby import at_the_gate
@@ -54,9 +54,9 @@ async def test_with_three_replicas_interrupted_requests_go_on_at_one_of_them(sit
         each.open_gate()
     await asking
     assert sorted(len(began(each)) for each in rest) == [0, 4]
-    await asyncio.gather(*(assert_answered(site, body_of(n, tag=n)) for n in range(10, 14)))
-    assert sorted(len(began(each)) for each in rest) == [2, 6]
-    assert (site.requests()["forwarded"], site.requests()["held"]) == (8, 0)
+    await asyncio.gather(*(assert_answered(site, body_of(n, tag=n)) for n in range(10, 30)))
+    assert all(map(began, rest))
+    assert (site.requests()["forwarded"], site.requests()["held"]) == (24, 0)
     assert http.get(site.url + "/health").status_code == 503
 
 
@@ -99,9 +99,7 @@ async def test_a_request_is_forwarded_once_and_comes_home_if_its_replica_fails(s
     third.start()
     second.start(f"--supervisor-failover={third.url}").replicas(1)
     site.start(f"--supervisor-failover={second.url}").replicas(1)
-    site.keep_down()
-    site.strike(signal.SIGKILL)
-    site.supervisor.until(state="starting")
+    go_down(site)
     asking = asyncio.create_task(assert_answered(site, body_of(0, gate_at_token=10)))
     await site.until(second.notes)
     second.keep_down()
@@ -113,25 +111,58 @@ async def test_a_request_is_forwarded_once_and_comes_home_if_its_replica_fails(s
     assert second.requests()["forwarded"] == second.requests()["waiting"] == 0
 
 
-async def test_a_bare_engine_is_used_only_if_it_serves_the_same_model(site):
-    ports = {model: free_port() for model in ("fake", "other")}
+@pytest.fixture
+def bare(site, others):
+    """Starts a scripted engine without a supervisor. Its site has the engine as `process`."""
+
+    def start(model="fake"):
+        (other,) = others(1)
+        argv = [sys.executable, site.engine, "serve", model, f"--port={other.rig.port}"]
+        other.process = engines.enter_context(subprocess.Popen(argv, env=other.rig.environ))
+        engines.callback(other.process.kill)
+        return other
+
     with ExitStack() as engines:
-        for model, port in ports.items():
-            argv = [sys.executable, site.engine, "serve", model, f"--port={port}"]
-            engine = engines.enter_context(subprocess.Popen(argv, env=site.rig.environ))
-            engines.callback(engine.kill)
-        urls = [f"http://localhost:{port}" for port in ports.values()]
-        supervisor = site.start(f"--supervisor-failover={','.join(urls)}")
-        supervisor.replicas(1)
-        await site.until(lambda: "its fake is other" in site.rig.command("status").stdout)
-        site.keep_down()
-        site.strike(signal.SIGKILL)
-        supervisor.until(state="starting")
-        await assert_answered(site, body_of(0))
-        asking = asyncio.create_task(site.ask(body_of(2, model="lora-a")))  # It lacks that one.
-        await site.until(lambda: site.requests()["waiting"] == 1)
-        site.keep_down(False)
-        assert (await asking)[0].status == 404
+        yield start
+
+
+def go_down(site):
+    site.keep_down()
+    site.strike(signal.SIGKILL)
+    site.supervisor.until(state="starting")
+
+
+async def test_a_bare_engine_is_used_only_if_it_serves_the_same_model(site, bare):
+    urls = [bare(model).url.replace("127.0.0.1", "localhost") for model in ("fake", "other")]
+    site.start(f"--supervisor-failover={','.join(urls)}").replicas(1)
+    await site.until(lambda: "its fake is other" in site.rig.command("status").stdout)
+    go_down(site)
+    await assert_answered(site, body_of(0))
+    asking = asyncio.create_task(site.ask(body_of(2, model="lora-a")))  # It lacks that one.
+    await site.until(lambda: site.requests()["waiting"] == 1)
+    site.keep_down(False)
+    assert (await asking)[0].status == 404
+
+
+@pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGWINCH])
+async def test_an_answer_that_a_bare_engine_aborts_or_never_gives_is_made_here(site, bare, blow):
+    other = bare()
+    site.start(f"--supervisor-failover={other.url}", "--supervisor-hang-timeout=2").replicas(1)
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "gate_at_token": 5}
+
+    async def ask():
+        async with site.session.post(site.url + "/v1/messages", json=body) as reply:
+            return reply.status, await reply.json()
+
+    site.open_gate()
+    whole = await ask()
+    go_down(site)
+    asking = asyncio.create_task(ask())
+    await site.until(other.notes)
+    other.process.send_signal(blow)
+    site.keep_down(False)
+    assert await asking == whole
+    assert site.requests()["replayed"] == 1
 
 
 @pytest.mark.parametrize("is_trusted", [True, False])
@@ -173,9 +204,7 @@ async def test_requests_leave_a_stalled_engine_long_before_it_is_ended(site, oth
 async def test_a_stop_waits_for_the_answers_from_a_replica(site, others):
     (other,) = others(1)
     start_fleet([site, other])
-    site.keep_down()
-    site.strike(signal.SIGKILL)
-    site.supervisor.until(state="starting")
+    go_down(site)
     asking = asyncio.create_task(assert_answered(site, body_of(0, gate_at_token=10)))
     await site.until(other.notes)
     site.supervisor.process.terminate()

@@ -76,6 +76,54 @@ async def test_a_poison_request_takes_the_standby_down_only_once(site):
     assert len(supervisor.events("standby_failed")) == 1
 
 
+@pytest.mark.slow
+async def test_a_poison_request_that_cannot_be_resumed_is_refused_too(site):
+    supervisor = start(site, "--enforce-eager", "--supervisor-ladder=eager")
+    poison = body_of(0, presence_penalty=1, fault={"at_token": 5})
+    for _ in range(3):
+        await site.ask(poison)
+        await asyncio.to_thread(supervisor.standby)
+        await site.until(lambda: "take over" in supervisor.status()["next"])
+    assert (await site.ask(poison))[0].status == 422
+
+
+async def test_the_incident_of_a_hang_begins_at_its_stall(site):
+    supervisor = start(site, "--supervisor-failover-after=2", "--supervisor-hang-timeout=5")
+    asking = await at_the_gate(site, 0)
+    site.strike(signal.SIGSTOP)
+    site.open_gate()
+    await asking
+    incident = site.rig.finished_incident()
+    assert [entry["event"] for entry in incident["timeline"]][:3] == [
+        "stalled",
+        "failed_over",
+        "hung",
+    ]
+    assert incident["requests"] == {"resumed": 1}
+    downtime = supervisor.status()["downtime_seconds"]
+    assert incident["downtime_seconds"] == pytest.approx(downtime, abs=0.3)
+    assert downtime >= 2
+
+
+@pytest.mark.slow
+async def test_a_request_moves_for_one_stall_only_and_a_pause_lets_a_stall_end(site):
+    supervisor = start(site, "--supervisor-failover-after=1")
+    first, second = supervisor.status()["engine_pid"], supervisor.standby()["pid"]
+    asking = await at_the_gate(site, 0)
+    os.kill(first, signal.SIGSTOP)
+    await site.until(lambda: site.notes().count("at the gate") == 2)
+    site.order("pause")
+    os.kill(first, signal.SIGCONT)
+    supervisor.standby()
+    site.order("resume")
+    os.kill(second, signal.SIGSTOP)
+    await site.until(lambda: len(supervisor.events("failed_over")) >= 2)
+    os.kill(second, signal.SIGCONT)
+    site.open_gate()
+    await asking
+    assert site.notes().count("at the gate") == 2
+
+
 async def test_a_fault_of_the_standby_changes_nothing_for_the_engine(site):
     supervisor = start(site)
     engine = supervisor.status()["engine_pid"]

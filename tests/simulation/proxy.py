@@ -130,7 +130,7 @@ class Proxy:
 
     def _engine_of(self, pending):
         if pending.replica:
-            return self._replicas.engines[pending.replica]
+            return self._replicas.engines[pending.replica.name]
         return self._supervisor.slots[pending.endpoint.slot].engine
 
     def _perform(self, action):

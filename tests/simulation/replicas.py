@@ -5,7 +5,7 @@ import asyncio
 from tests.simulation.clock import now
 from tests.simulation.engine import Engine
 from tests.simulation.scenario import COMMAND
-from vllm_supervisor.proxy.core.failover import Replica
+from vllm_supervisor.proxy.core.requests import Replica
 
 _CHECK_EVERY = 10
 _TIME_TO_NOTICE_A_HANG = 300

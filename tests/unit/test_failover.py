@@ -3,8 +3,8 @@
 import pytest
 
 from vllm_supervisor.model import values
-from vllm_supervisor.proxy.core.failover import Failover, Model, Replica, difference
-from vllm_supervisor.proxy.core.requests import PendingRequest, RequestInfo
+from vllm_supervisor.proxy.core.failover import Failover, Model, difference
+from vllm_supervisor.proxy.core.requests import PendingRequest, Replica, RequestInfo
 from vllm_supervisor.settings.loader import load
 
 OURS = {"m": Model("org/m", 8192), "alias": Model("org/m", 8192), "lora": Model("/loras/a")}
@@ -57,15 +57,22 @@ def test_a_suspect_leaves_in_one_outage_only_until_it_is_answered():
 
 def test_the_last_replica_gets_a_suspect_only_after_a_hardware_fault():
     made = failover("a", "p")
-    assert (made.choose(request("p")), made.choose(request("new"))) == (None, "a")
+    assert (made.choose(request("p")), made.choose(request("new"))) == (None, Replica("a"))
     made.clear_newest_suspects()
-    assert made.choose(request("p")) == "a"
+    assert made.choose(request("p")) == Replica("a")
 
 
 def test_another_release_gets_no_stream_in_the_middle_of_its_answer():
     made = Failover()
     made.ready = (Replica("a", can_resume=False),)
-    assert (made.choose(request("p", has_shown=True)), made.choose(request("p"))) == (None, "a")
+    assert made.choose(request("p", has_shown=True)) is None
+    assert made.choose(request("p"))
+
+
+def test_new_requests_are_spread_but_copies_of_one_stay_together():
+    made = failover("abc")
+    assert len({made.choose(request(str(number))) for number in range(30)}) == 3
+    assert len({made.choose(request("p")) for _ in range(30)}) == 1
 
 
 @pytest.mark.parametrize("text", ["A=2,3 B='x y'", "A=2,3,B='x y'", " A=2,3, B=x\\ y "])

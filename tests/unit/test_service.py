@@ -87,6 +87,16 @@ def test_while_paused_the_standby_takes_over_but_nothing_is_launched():
     assert Launch in pair.send(events.ResumeAsked(), events.Terminated(1))
 
 
+def test_a_restart_works_while_paused_and_replaces_the_sleeper():
+    pair = Pair("asleep")
+    pair.send(
+        events.PauseAsked(), events.RestartAsked(), events.Terminated(1), events.Terminated(2)
+    )
+    assert pair.send(events.FellAsleep(3)) == [Launch]
+    pair.send(events.Ready(4))
+    assert (pair.service.active.launch, pair.service.standby.launch) == (4, 3)
+
+
 def test_an_old_standby_is_replaced_only_when_it_is_idle_and_the_fault_is_over():
     pair = Pair()
     pair.now = 100

@@ -22,6 +22,8 @@ class Endpoint:
     is_safest: bool
     """True if it has every allowed step against the last fault of a serving engine."""
     version: str | None
+    has_taken_over: bool = False
+    """True if it was a standby a moment ago, so that its clients have hardly waited yet."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,7 @@ def route(routing: Routing, service: ServiceState, transition: Transition) -> Ro
         return closed
     if routing.endpoint and routing.endpoint.launch == active.launch:
         return replace(routing, is_stalled=active.is_stalled)
-    # Only a fault of the primary can lead to a refusal.
-    fault = routing.serving_fault if active is service.primary else None
+    fault = routing.serving_fault
     endpoint = Endpoint(
         routing.generations + 1,
         service.current_slot,
@@ -74,5 +75,6 @@ def route(routing: Routing, service: ServiceState, transition: Transition) -> Ro
         changes_of(active.running),
         fault is not None and active.is_safest_for(fault),
         active.history.vllm_version,
+        has_taken_over=transition.reason is Reason.FAILED_OVER,
     )
     return replace(closed, endpoint=endpoint, rejection=None, generations=endpoint.generation)

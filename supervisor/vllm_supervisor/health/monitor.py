@@ -159,14 +159,15 @@ class HealthMonitor:
                 self._detector.advance(elapsed)
                 if symptom := self._detector.verdict():
                     return symptom
-            self._judge_stall(is_watching and self._context.is_serving())
+            self._judge_stall(is_watching)
 
     def _judge_stall(self, is_watching: bool) -> None:
+        """In a pause no stall begins and nothing is learned, but a stall can end."""
         context, stalls, in_stream = self._context, self._stalls, self._pacer.take_gap()
-        if not is_watching or (timeout := context.stall_timeout()) is None:
+        if not context.is_serving() or (timeout := context.stall_timeout()) is None:
             return
         was_stalled = stalls.is_stalled
-        gap = stalls.see(self._detector, timeout, in_stream)
+        gap = stalls.see(self._detector, timeout, in_stream) * is_watching
         if stalls.is_stalled and not was_stalled:
             self._reports.stall(stalls.without_progress)
         elif not stalls.is_stalled and (was_stalled or gap > context.longest_gap()):

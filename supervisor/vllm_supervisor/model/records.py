@@ -135,7 +135,7 @@ class Transition:
     is_recovering: bool = False
     """True while a failed engine is being diagnosed or restarted, even if another one serves."""
     stalled_for: float = 0.0
-    """For how long the clients had waited, if requests were moved off an engine that stalled."""
+    """In the record of a stall, for how long the engine had made no progress."""
 
     @property
     def new_fault(self) -> Diagnosis | None:

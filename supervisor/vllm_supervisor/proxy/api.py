@@ -53,5 +53,9 @@ class Api(Protocol):
     def read_lora_change(self, path: str, body: bytes) -> LoraChange | None:
         """Return None if the body names no adapter."""
 
+    @property
+    def shortest_request(self) -> tuple[str, bytes]:
+        """The route and the JSON body of the cheapest request that runs the model."""
+
     def is_aborted(self, answer: bytes) -> bool:
         """True if this answer, which is not a stream, says that the engine aborted it."""

@@ -5,6 +5,7 @@ does the I/O, and finds out whether an error is the request's own or the engine'
 """
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -153,7 +154,7 @@ class Exchange:
         pending = self._pending
         if pending.replica is None:
             return await self._link.upstream.send(method, target, self._headers, body, pending)
-        upstream = self._context.replicas[pending.replica]
+        upstream = self._context.replicas[pending.replica.name]
         reply = await upstream.send(method, target, self._headers, body, pending)
         if reply.status == 503:
             reply.close()
@@ -163,6 +164,17 @@ class Exchange:
             pending.must_stay = True
             raise _EngineLostError
         return reply
+
+    async def _leave_replica_if_it_stops(self, replica: str) -> None:
+        """We cannot read its log, but an engine that has begun to stop completes no new request."""
+        api, upstream = self._context.api, self._context.replicas[replica]
+        headers = {"Content-Type": "application/json"}
+        if key := self._headers.get("Authorization"):
+            headers["Authorization"] = key
+        route, body = api.shortest_request
+        async with await upstream.send("POST", route, headers, body, self._pending) as reply:
+            if reply.status >= 500 or api.is_aborted(await reply.read()):
+                self._leave_replica(was_taken=True)
 
     def _leave_replica(self, was_taken: bool) -> NoReturn:
         """We cannot see why a replica fails a request, so the request comes back in every case."""
@@ -243,7 +255,10 @@ class Exchange:
             self._response = response_like(reply, "content-length")
             await self._write(b"")
         codec, reader = subrequest.codec, ReplyReader(subrequest.codec)
-        while not codec.is_done and (data := await reply.content.readany()):
+        while not codec.is_done:
+            self._pending.waiting_since = self._clock()
+            if not (data := await reply.content.readany()):
+                break
             await self._pass_on(reader.feed(data))
             while reader.doubt:
                 if reader.doubt is Doubt.END:
@@ -252,7 +267,6 @@ class Exchange:
                     await self._raise_if_engine_is_lost(wait=TIME_TO_DIE)
                     self._has_error = True
                 await self._pass_on(reader.accept())
-            self._pending.waiting_since = self._clock()
         if not codec.is_done:
             if subrequest.has_end_mark:
                 raise aiohttp.ClientPayloadError
@@ -307,7 +321,9 @@ class Exchange:
 
     async def _raise_if_engine_stops(self) -> None:
         """An engine that someone else stops aborts its requests while /health still says 200."""
-        if self._pending.replica:
+        if replica := self._pending.replica:
+            if replica.is_bare:
+                await self._leave_replica_if_it_stops(replica.name)
             return
         link = self._link
         await asyncio.sleep(_TIME_TO_READ_THE_LOG)
@@ -327,7 +343,7 @@ class Exchange:
 
     async def _write(self, data: bytes) -> None:
         assert self._response is not None
-        self._written_at = self._clock()
+        self._written_at, self._pending.waiting_since = self._clock(), math.inf
         try:
             if not self._response.prepared:
                 await self._response.prepare(self._request)

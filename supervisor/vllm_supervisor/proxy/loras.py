@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
@@ -11,10 +13,11 @@ from vllm_supervisor.proxy.context import ProxyContext
 from vllm_supervisor.proxy.core.errors import RefusalError, message_in
 from vllm_supervisor.proxy.core.loras import LARGEST_LORA_REQUEST, MOST_LORAS, LoraChange
 from vllm_supervisor.proxy.upstream import BREAKS, TIME_TO_DIE, Upstream, end_to_end
+from vllm_supervisor.util import tasks
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.waiting import within
 
-_COPY_TIMEOUT = 30.0
+_COPY_TIMEOUT = 5.0
 
 
 async def pass_change(context: ProxyContext, request: web.BaseRequest) -> web.Response:
@@ -65,11 +68,20 @@ async def restore(
 
 
 async def _copy_to_standby(context: ProxyContext, change: LoraChange, done_on: int) -> None:
+    """The client waits only briefly. A standby that is slow makes the change in its own time."""
+
+    async def copy(upstream: Upstream) -> None:
+        with suppress(*BREAKS):  # It has died, and its next launch gets every adapter.
+            sending = upstream.send("POST", change.route, change.headers, change.body)
+            async with await sending as reply:
+                if change.is_load and not reply.ok:
+                    why = message_in(await reply.read())
+                    context.loras.problems[change.name] = f"the standby did not take it: {why}"
+
     for link in context.links:
         if link.slot != done_on and link.engine.takes_lora_changes:
-            answer = await within(_COPY_TIMEOUT, _repeat(link.upstream, change))
-            if change.is_load and answer and answer[0] != 200:
-                context.loras.problems[change.name] = f"the standby did not take it: {answer[1]}"
+            copying = tasks.start("the standby's LoRA change", partial(copy, link.upstream))
+            await asyncio.wait([copying], timeout=_COPY_TIMEOUT)
 
 
 async def _repeat(upstream: Upstream, change: LoraChange) -> tuple[int, str]:

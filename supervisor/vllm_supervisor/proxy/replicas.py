@@ -15,7 +15,8 @@ from vllm_supervisor.model.records import ReplicaStatus
 from vllm_supervisor.model.target import Target
 from vllm_supervisor.model.text import printable
 from vllm_supervisor.proxy.context import ProxyContext
-from vllm_supervisor.proxy.core.failover import Model, Replica, difference
+from vllm_supervisor.proxy.core.failover import Model, difference
+from vllm_supervisor.proxy.core.requests import Replica
 from vllm_supervisor.proxy.upstream import BREAKS, IDENTITY_HEADER, Upstream, is_shortage
 from vllm_supervisor.util.json_objects import parse_object
 from vllm_supervisor.util.log import log
@@ -144,7 +145,7 @@ class Replicas:
             peer.description = None
             raise _NotUsableError(f"its /health answers {status}")
         if peer.identity != before or self._is_due(peer.description):
-            peer.description = None
+            peer.description = peer.description if peer.identity == before else None
             peer.description = await self._describe(peer.upstream)
         assert peer.description is not None
         ours = self._ours.models if self._ours else self._context.api.models
@@ -193,8 +194,9 @@ class Replicas:
     def _tell_dispatcher(self) -> None:
         ours = self._ours and self._ours.version
         ready = (
-            Replica(name, peer.description is not None and peer.description.version == ours)
+            Replica(name, peer.description.version == ours, is_bare=peer.identity is None)
             for name, peer in self._usable().items()
+            if peer.description
         )
         self._context.dispatcher.note_replicas(tuple(ready), self._clock())
 
@@ -216,7 +218,7 @@ class Replicas:
 
     async def _forget_unlisted(self) -> None:
         """A pod leaves its Service before it stops, so its requests may still finish."""
-        in_use = {request.replica for request in self._context.dispatcher.queue.in_flight}
+        in_use = {r.replica.name for r in self._context.dispatcher.queue.in_flight if r.replica}
         gone = [n for n, peer in self._peers.items() if not peer.is_listed and n not in in_use]
         sessions = [self._context.replicas.pop(name).session for name in gone]
         self._peers = {name: peer for name, peer in self._peers.items() if name not in gone}

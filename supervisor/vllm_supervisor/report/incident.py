@@ -153,6 +153,8 @@ class IncidentRecorder:
         self._outcomes_before: Counter[RequestOutcome] = Counter()
         self._is_serving = False
         self._served_until: str | None = None
+        self._stall: tuple[int, Incident] | None = None
+        """A launch that has stalled, and what its incident begins with should it have hung."""
 
     def record(self, transition: Transition, bad_output: bool) -> Incident | None:
         """Add the transition to its incident and return that, or None if it belongs to none."""
@@ -161,6 +163,8 @@ class IncidentRecorder:
         if self._is_serving:
             self._served_until = began
         self._is_serving = transition.state is State.SERVING
+        if incident is None:
+            incident = self._follow_stall(transition)
         if incident is None and (symptom or transition.new_fault):
             incident = Incident(_new_id(), began, self._launch_info(), drill=transition.drill)
             self._outcomes_before = self._outcomes()
@@ -186,9 +190,37 @@ class IncidentRecorder:
         since = self._outcomes() - self._outcomes_before
         return {str(outcome): count for outcome, count in since.items()}
 
+    def _follow_stall(self, transition: Transition) -> Incident | None:
+        """Return the beginning of an incident, if this is the fault of an engine that stalled."""
+        if transition.stalled_for and not transition.is_of_standby and self._stall is None:
+            began = timestamp(transition.stalled_for)
+            draft = Incident(_new_id(), began, self._launch_info(), began, drill=transition.drill)
+            self._stall, self._outcomes_before = (transition.launch, draft), self._outcomes()
+        if self._stall is None:
+            return None
+        (launch, draft), self._stall = self._stall, None
+        if transition.launch == launch and transition.symptom:
+            return draft
+        if transition.reason is Reason.FAILED_OVER:
+            draft = replace(draft, served_since=draft.served_since or timestamp())
+        if transition.reason in {Reason.STALLED, Reason.FAILED_OVER}:
+            timeline = _bounded((*draft.timeline, self._entry(transition)), MOST_TIMELINE_ENTRIES)
+            draft = replace(draft, timeline=timeline)
+        is_over = transition.reason in {
+            Reason.STALL_ENDED,
+            Reason.RESTART_ASKED,
+            Reason.STANDBY_ENDED,
+        }
+        if not (transition.symptom or (is_over and transition.launch == launch)):
+            self._stall = launch, draft
+        return None
+
+    def _entry(self, transition: Transition) -> TimelineEntry:
+        return TimelineEntry(timestamp(), str(transition.reason), self._hide(transition.detail))
+
     def _extended(self, incident: Incident, transition: Transition, bad_output: bool) -> Incident:
-        now, launch = timestamp(), self._launch_info()
-        entry = TimelineEntry(now, str(transition.reason), self._hide(transition.detail))
+        entry, launch = self._entry(transition), self._launch_info()
+        now = entry.at
         timeline = _bounded((*incident.timeline, entry), MOST_TIMELINE_ENTRIES)
         incident = replace(incident, timeline=timeline, launch=launch, requests=self.requests())
         incident = still_down_at(incident, now)

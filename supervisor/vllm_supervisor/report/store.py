@@ -104,6 +104,7 @@ class StatusStore:
         self.probe_seconds = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
         self.recovery_seconds = Histogram(1, 5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
         self._down_since: float | None = None
+        self._stalled_since: float | None = None
         # If this command has served before, the engine counts as down since the supervisor began.
         self._served_until = first.at if service.history.has_served else None
 
@@ -160,8 +161,7 @@ class StatusStore:
         symptom = None if self.ready or transition.is_of_standby else transition.symptom
         if symptom and self._down_since is None and self._served_until is not None:
             self._down_since = self._served_until - symptom.unnoticed_for
-        if transition.stalled_for:
-            self._down_since = transition.at - transition.stalled_for
+        self._follow_stall(transition)
         if transition.state is State.SERVING and self._down_since is not None:
             self.recovery_seconds.observe(transition.at - self._down_since)
             self._down_since = None
@@ -181,6 +181,17 @@ class StatusStore:
 
     def record_skipped_probe(self) -> None:
         self.skipped_probes += 1
+
+    def _follow_stall(self, transition: Transition) -> None:
+        """A stall counts as an outage once a standby has ended it, or a hang has been proven."""
+        if transition.is_of_standby:
+            return
+        if transition.reason is Reason.FAILED_OVER and self._down_since is None:
+            self._down_since = self._stalled_since
+        if transition.stalled_for:
+            self._stalled_since = transition.at - transition.stalled_for
+        elif transition.reason in {Reason.FAILED_OVER, Reason.STALL_ENDED} or not self.ready:
+            self._stalled_since = None
 
     def _follow_drill(self, transition: Transition) -> None:
         if transition.reason is Reason.DRILL_BEGUN and transition.drill:

@@ -126,7 +126,10 @@ class ServiceState:
 
     def with_engine(self, slot: int, engine: InstanceState) -> "ServiceState":
         """Replace one engine. What it has learned holds for both, but only if it is the primary."""
-        history = engine.history if slot == self.primary_slot else self.history
+        history = engine.history
+        if slot != self.primary_slot:  # A gap that it has seen with the same steps counts too.
+            gap = self.history.gap if engine.next_launch_differs else history.gap
+            history = replace(self.history, gap=gap)
         engines = (engine if index == slot else old for index, old in enumerate(self.engines))
         shared = (replace(e, history=history, launches=engine.launches) for e in engines)
         return replace(self, engines=tuple(shared))

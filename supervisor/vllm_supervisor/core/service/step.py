@@ -8,6 +8,7 @@ until none applies, and each may give an engine an order. These always hold:
 - The supervisor does not give up while an engine serves, and it exits only when both are gone.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ from vllm_supervisor.model.records import Transition
 from vllm_supervisor.model.settings import Settings
 
 ServiceEvent = Event | TrafficSeen | RoomChecked
+_RESTART_ASKED = "the operator has asked for a restart"
 _WITHOUT_PROCESSES = {SubState.DOWN, SubState.STOPPED, SubState.FAILED}
 
 
@@ -79,7 +81,6 @@ class _Turn:
         self._service = service
         self._now = now
         self._decisions: list[Decision] = []
-        self._stalled_for = 0.0
         self._is_exit_new = False
 
     def take(self, event: ServiceEvent) -> Dropped | None:
@@ -120,8 +121,6 @@ class _Turn:
         if launch not in launches:
             is_old = launch <= self._service.primary.launches
             return Dropped(Drop.LATE) if is_old else self._send(self._service.primary_slot, event)
-        if isinstance(event, Stalled):
-            self._stalled_for = event.seconds
         if isinstance(event, Terminated) and event.survivors:
             self._service = renewal.never(self._service)
         return self._send(launches.index(launch), event)
@@ -153,11 +152,9 @@ class _Turn:
         if service.settings.standby == "awake":
             self._service = replace(service, is_restarting_both=service.secondary.is_serving)
         elif not is_outage:  # A full device has room for a new standby only now.
-            has_old_steps = service.secondary.next_launch_differs
-            if service.secondary.substate is SubState.ASLEEP and has_old_steps:
-                self._send(service.secondary_slot, EndOrdered("it has other steps"))
-            is_missing = self._service.secondary.substate is not SubState.ASLEEP
-            self._service = replace(self._service, needs_sleeper=is_missing)
+            self._service = replace(service, needs_sleeper=True)
+            if service.secondary.substate is SubState.ASLEEP:
+                self._send(service.secondary_slot, EndOrdered(_RESTART_ASKED))
 
     def _move_requests(self) -> bool:
         service, active = self._service, self._service.active
@@ -204,7 +201,9 @@ class _Turn:
         elif is_starting and not (service.primary.is_serving or is_waking(secondary)):
             why = "the other engine must start, and two cannot start at once"
         elif is_idle and service.is_restarting_both and service.active:
-            why = "the operator has asked for a restart"
+            why = _RESTART_ASKED
+        elif is_idle and service.primary.substate is SubState.DOWN and not service.active:
+            why = "it cannot take over, and the other engine needs its memory"
         elif is_idle and roles.is_outdated(service) and self._may_replace_secondary():
             why = "the other engine has newer steps"
         else:
@@ -219,7 +218,7 @@ class _Turn:
 
     def _bring_up(self) -> bool:
         service = self._service
-        if service.primary.substate is SubState.DOWN and not service.primary.paused:
+        if service.primary.substate is SubState.DOWN:
             if roles.may_primary_launch(service):
                 return not self._send(service.primary_slot, LaunchOrdered())
             if service.secondary.substate is SubState.ASLEEP:
@@ -233,6 +232,8 @@ class _Turn:
     def _renew(self, shortage: str | None) -> Dropped | None:
         service = self._service
         is_wanted = service.secondary.substate is SubState.DOWN and not service.is_stopping
+        if service.renew_at == math.inf:
+            return None
         if not (is_wanted and renewal.is_fault_over(service, self._now)):
             self._service = replace(service, renew_at=min(service.renew_at, self._now))
         elif shortage is None:
@@ -252,6 +253,8 @@ class _Turn:
         if isinstance(result, Dropped):
             return result
         engine, effect, transition = result
+        if transition and isinstance(event, Stalled):
+            transition = replace(transition, stalled_for=event.seconds)
         service = self._following(before.with_engine(slot, engine), slot, transition)
         if isinstance(effect, Exit):
             service, effect = replace(service, exit_code=effect.code), None
@@ -292,7 +295,7 @@ class _Turn:
         engine = self._service.engines[slot]
         drill = self._service.engines[1 - slot].drill
         made = Transition(self._now, engine.launch, State.SERVING, reason, detail, (), drill=drill)
-        transition = replace(self._for_service(slot, made), stalled_for=self._stalled_for)
+        transition = self._for_service(slot, made)
         self._decisions.append(Decision(self._service, slot, None, transition))
 
     def _for_service(

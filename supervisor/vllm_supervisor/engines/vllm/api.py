@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from vllm_supervisor.engines.adapter import Environ, ProxySupport
 from vllm_supervisor.engines.vllm import flags, requests, sleep
 from vllm_supervisor.engines.vllm.command import VllmCommand
-from vllm_supervisor.engines.vllm.fields import objects_in
+from vllm_supervisor.engines.vllm.fields import COMPLETIONS, objects_in
 from vllm_supervisor.engines.vllm.streams.plain import ABORTED
 from vllm_supervisor.engines.vllm.streams.rules import Server
 from vllm_supervisor.engines.vllm.version import (
@@ -70,6 +70,10 @@ class VllmApi:
 
     def read_lora_change(self, path: str, body: bytes) -> LoraChange | None:
         return requests.read_lora_change(path, self._route(path), body)
+
+    @property
+    def shortest_request(self) -> tuple[str, bytes]:
+        return COMPLETIONS, b'{"prompt": "Hi", "max_tokens": 1}'
 
     def is_aborted(self, answer: bytes) -> bool:
         return bool(ABORTED.search(answer))

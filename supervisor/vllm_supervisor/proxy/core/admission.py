@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from vllm_supervisor.core.routing import Endpoint
 from vllm_supervisor.proxy.core.actions import CutRequests, Emit, Wake
 from vllm_supervisor.proxy.core.errors import RefusalError
-from vllm_supervisor.proxy.core.requests import PendingRequest
+from vllm_supervisor.proxy.core.requests import PendingRequest, Replica
 from vllm_supervisor.proxy.core.suspects import Run
 
 _RELEASE_EVERY = 0.005
@@ -103,7 +103,7 @@ class AdmissionQueue:
         self.admit(request, now)
         self._emit(Wake(request))
 
-    def forward(self, request: PendingRequest, replica: str, now: float) -> None:
+    def forward(self, request: PendingRequest, replica: Replica, now: float) -> None:
         request.endpoint, request.replica, request.waiting_since = None, replica, now
         request.is_recalled = request.is_stranded = False
         request.forwardings += 1
@@ -111,7 +111,7 @@ class AdmissionQueue:
 
     def cut(self, requests: list[PendingRequest], is_recall: bool) -> None:
         for request in requests:
-            request.is_stranded = False
+            request.is_stranded, request.was_cut = False, True
             request.is_recalled |= is_recall
         if requests:
             self._emit(CutRequests(frozenset(requests)))

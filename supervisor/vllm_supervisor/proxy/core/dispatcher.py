@@ -19,10 +19,10 @@ from vllm_supervisor.proxy.core.actions import CheckReplicas, Emit, SetTimer, Wa
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
 from vllm_supervisor.proxy.core.engine_traffic import EngineTraffic
 from vllm_supervisor.proxy.core.errors import RefusalError, cannot_continue, lost_state
-from vllm_supervisor.proxy.core.failover import Failover, Replica
+from vllm_supervisor.proxy.core.failover import Failover
 from vllm_supervisor.proxy.core.poison import PoisonDetector
 from vllm_supervisor.proxy.core.refusals import Refusal
-from vllm_supervisor.proxy.core.requests import PendingRequest
+from vllm_supervisor.proxy.core.requests import PendingRequest, Replica
 from vllm_supervisor.proxy.core.suspects import Suspects
 
 MOST_INTERRUPTIONS = 8
@@ -206,14 +206,16 @@ class Dispatcher:
             request.run.broke_at = now
 
     def note_replicas(self, ready: tuple[Replica, ...], now: float) -> None:
-        """This comes regularly. A bare engine that hangs stays ready, so its streams are timed."""
-        self._failover.ready = ready
+        """This comes regularly. A bare engine that hangs stays ready, so its requests are timed."""
+        has_engine = self.is_open and not self._routing.is_stalled
         silent = [
             request
             for request in self.queue.in_flight
-            if request.replica and request.has_shown and request.can_move
+            if request.replica and request.replica.is_bare and request.can_move
             if now - request.waiting_since > self._hang_timeout
+            if request.has_shown or has_engine  # An answer that has not begun may only be slow.
         ]
+        self._failover.note_ready(ready, silent, now, avoid_for=self._hang_timeout)
         self.queue.cut(silent, is_recall=False)
         self._set_timer(now)
 
@@ -292,7 +294,8 @@ class Dispatcher:
             launch, endpoint = transition.launch, self.queue.endpoint
             on_it = [r for r in self.queue.in_flight if r.endpoint and r.endpoint.launch == launch]
             for request in on_it:
-                request.is_stranded = is_failure
+                may_move = transition.symptom is not None or not request.was_cut
+                request.is_stranded = is_failure and may_move
                 request.was_interrupted |= is_failure
             if is_failure and endpoint and endpoint.launch == launch:
                 self._failed_launch = launch
@@ -305,7 +308,7 @@ class Dispatcher:
     def _mark_newcomers(self) -> None:
         """A request goes to a stalled engine if it has no better place, but one may come later."""
         for request in self.queue.on_endpoint if self._routing.is_stalled else ():
-            request.is_stranded = True
+            request.is_stranded = not request.was_cut
 
     def _cut_stranded(self) -> None:
         """A request stays on a failed engine until it has a better place. It might still finish."""

@@ -6,11 +6,11 @@ suspects of one outage go to the same replica. They are known by fingerprint, so
 holds for a client's retries.
 """
 
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+from zlib import crc32
 
-from vllm_supervisor.proxy.core.requests import PendingRequest
+from vllm_supervisor.proxy.core.requests import PendingRequest, Replica
 from vllm_supervisor.proxy.core.suspects import MOST_SUSPECTS
 
 MOST_FORWARDINGS = 3
@@ -25,21 +25,28 @@ class Model(NamedTuple):
     context: int | None = None
 
 
-class Replica(NamedTuple):
-    name: str
-    can_resume: bool = True
-    """False if it runs another release of the engine, which may join an answer in another way."""
-
-
 class Failover:
     def __init__(self) -> None:
         self.ready: tuple[Replica, ...] = ()
+        self._avoided_until: dict[str, float] = {}
         self._outage = 1
         self._suspects: dict[str, int] = {}
         """The outage in which each suspect has left, by fingerprint, or one of the two marks."""
         self._newest_suspects: list[str] = []
-        self._replica_of_suspects: str | None = None
-        self._turns = itertools.count()
+        self._replica_of_suspects: Replica | None = None
+
+    def note_ready(
+        self,
+        ready: Iterable[Replica],
+        silent: Iterable[PendingRequest],
+        now: float,
+        avoid_for: float,
+    ) -> None:
+        """A replica that has left a request without an answer is avoided, though it seems ready."""
+        avoided = {name: until for name, until in self._avoided_until.items() if until > now}
+        avoided |= {request.replica.name: now + avoid_for for request in silent if request.replica}
+        self._avoided_until = avoided
+        self.ready = tuple(replica for replica in ready if replica.name not in avoided)
 
     def begin_outage(self, suspects: Iterable[PendingRequest]) -> None:
         self._outage += 1
@@ -62,7 +69,7 @@ class Failover:
 
     def note_failure(self, request: PendingRequest, was_taken: bool) -> None:
         """Its replica has failed this request, and counts as not ready until the next check."""
-        self.ready = tuple(replica for replica in self.ready if replica.name != request.replica)
+        self.ready = tuple(replica for replica in self.ready if replica != request.replica)
         if was_taken:
             request.must_stay = True
             self._mark(request.info.fingerprint, _MAY_NOT_LEAVE)
@@ -70,15 +77,17 @@ class Failover:
     def can_leave(self, request: PendingRequest) -> bool:
         return bool(self._choices(request))
 
-    def choose(self, request: PendingRequest) -> str | None:
-        """Return the name of the replica to which the request now goes, if there is one."""
+    def choose(self, request: PendingRequest) -> Replica | None:
+        """Return the replica to which the request now goes, if there is one."""
         if not (choices := self._choices(request)):
             return None
-        name = choices[next(self._turns) % len(choices)].name
-        if (fingerprint := request.info.fingerprint) in self._suspects:
+        # Copies of one request go to the same replica, because even a new one may be poison.
+        fingerprint = request.info.fingerprint or ""
+        chosen = choices[crc32(fingerprint.encode()) % len(choices)]
+        if fingerprint in self._suspects:
             self._mark(fingerprint, self._outage)
-            self._replica_of_suspects = name
-        return name
+            self._replica_of_suspects = chosen
+        return chosen
 
     def _choices(self, request: PendingRequest) -> list[Replica]:
         has_tried_enough = request.must_stay or request.forwardings >= MOST_FORWARDINGS
@@ -89,7 +98,7 @@ class Failover:
             return able
         if mark not in {_HAS_NOT_LEFT, self._outage} or len(self.ready) < 2:
             return []
-        return [replica for replica in able if self._replica_of_suspects in {None, replica.name}]
+        return [replica for replica in able if self._replica_of_suspects in {None, replica}]
 
     def _mark(self, fingerprint: str | None, mark: int) -> None:
         if fingerprint:

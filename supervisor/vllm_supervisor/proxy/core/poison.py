@@ -58,7 +58,9 @@ class PoisonDetector:
 
     def begin_launch(self, endpoint: Endpoint, now: float) -> None:
         """Open the queue for a new endpoint, with the suspects in their order."""
-        plan = self._suspects.begin_launch(endpoint.changes, endpoint.is_safest, now)
+        plan = self._suspects.begin_launch(
+            endpoint.changes, endpoint.is_safest, now, is_urgent=endpoint.has_taken_over
+        )
         self._launch, self._planned = endpoint.launch, plan.isolation
         if not endpoint.is_safest:
             self._unfinished_control = None

@@ -1,6 +1,7 @@
 """What the proxy knows of one request, from its arrival to its last byte."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm_supervisor.core.routing import Endpoint
 from vllm_supervisor.model.names import RequestOutcome
@@ -23,6 +24,14 @@ class RequestInfo:
     """True if an answer that the engine aborts would look like a whole one."""
 
 
+class Replica(NamedTuple):
+    name: str
+    can_resume: bool = True
+    """False if it runs another release of the engine, which may join an answer in another way."""
+    is_bare: bool = True
+    """False if it has a supervisor, which notices its hangs and its aborted answers."""
+
+
 @dataclass(eq=False)
 class PendingRequest:
     info: RequestInfo
@@ -32,7 +41,7 @@ class PendingRequest:
     number: int | None = None
     """Its place in the order of arrival."""
     endpoint: Endpoint | None = None
-    replica: str | None = None
+    replica: Replica | None = None
     """One of these two says where the request was last sent. Neither does if it is new."""
     forwardings: int = 0
     must_stay: bool = False
@@ -41,9 +50,11 @@ class PendingRequest:
     """True if it was taken off an engine that had not failed: it had stalled, or was emptied."""
     is_stranded: bool = False
     """True if its engine has failed or stalled, so that it moves as soon as it has a place."""
+    was_cut: bool = False
+    """If so, a further stall does not move it. Its own long step may be what looks like one."""
     was_interrupted: bool = False
     waiting_since: float = 0.0
-    """When the proxy began to wait for the next part of its stream."""
+    """When the proxy began to wait for the next part of its answer. It is infinite in a write."""
     interruptions: int = 0
     held_until: float = 0.0
     run: Run | None = None

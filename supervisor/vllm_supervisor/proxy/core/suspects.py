@@ -111,17 +111,21 @@ class Suspects:
         self._uptime_at_fault = math.inf
         """How long the engine had served at the latest fault."""
 
-    def begin_launch(self, settings: object, is_safest: bool, now: float) -> ReleasePlan:
+    def begin_launch(
+        self, settings: object, is_safest: bool, now: float, is_urgent: bool = False
+    ) -> ReleasePlan:
+        """If `is_urgent`, a first strike makes nobody wait, even under the safest settings."""
         self._serving_since = now
         if settings != self._settings:
             self._settings, self._longest_answer = settings, -1.0
         self._abandoned.clear()
         # After one strike the fault was most likely nobody's, and waiting is seldom worth it.
+        may_wait = is_safest and not is_urgent
         ranked = {
             name: suspect
             for name in self._latest
             if (suspect := self._find(name, now))
-            and (suspect.is_repeat or (is_safest and suspect.age <= _JUST_ADMITTED))
+            and (suspect.is_repeat or (may_wait and suspect.age <= _JUST_ADMITTED))
         }
         if not ranked:
             return ReleasePlan()
