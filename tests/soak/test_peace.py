@@ -84,6 +84,7 @@ REQUESTS = (
 @pytest.mark.timeout(SECONDS + 1200)
 def test_mixed_load_causes_no_restart(real_server):
     flags = "-O0 --max-model-len=1024 --max-num-seqs=8 --served-model-name=small"
+    flags += " --max-num-batched-tokens=512"  # On a CPU, a larger step can outlast hang-timeout.
     flags += " --supervisor-proxy --supervisor-spare --supervisor-standby=awake"
     with real_server(*flags.split()) as server:
         server.standby()
