@@ -60,6 +60,7 @@ async def test_with_three_replicas_interrupted_requests_go_on_at_one_of_them(sit
     assert http.get(site.url + "/health").status_code == 503
 
 
+@pytest.mark.slow
 async def test_with_two_replicas_only_new_requests_leave_unless_it_was_a_drill(site, others):
     (other,) = others(1)
     start_fleet([site, other])
@@ -94,6 +95,7 @@ async def test_a_poison_request_leaves_one_of_three_replicas_serving(site, other
     assert sorted(each.supervisor.status()["restarts"] for each in rest) == [0, 1]
 
 
+@pytest.mark.slow
 async def test_a_request_is_forwarded_once_and_comes_home_if_its_replica_fails(site, others):
     second, third = others(2)
     third.start()
@@ -132,6 +134,7 @@ def go_down(site):
     site.supervisor.until(state="starting")
 
 
+@pytest.mark.slow
 async def test_a_bare_engine_is_used_only_if_it_serves_the_same_model(site, bare):
     urls = [bare(model).url.replace("127.0.0.1", "localhost") for model in ("fake", "other")]
     site.start(f"--supervisor-failover={','.join(urls)}").replicas(1)
@@ -145,6 +148,7 @@ async def test_a_bare_engine_is_used_only_if_it_serves_the_same_model(site, bare
 
 
 @pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGWINCH])
+@pytest.mark.slow
 async def test_an_answer_that_a_bare_engine_aborts_or_never_gives_is_made_here(site, bare, blow):
     other = bare()
     site.start(f"--supervisor-failover={other.url}", "--supervisor-hang-timeout=2").replicas(1)
@@ -166,6 +170,7 @@ async def test_an_answer_that_a_bare_engine_aborts_or_never_gives_is_made_here(s
 
 
 @pytest.mark.parametrize("is_trusted", [True, False])
+@pytest.mark.slow
 async def test_a_replicas_certificate_is_verified(site, others, is_trusted):
     (other,), authority = others(1), trustme.CA()
     file = other.rig.folder / "server.pem"
@@ -186,6 +191,7 @@ async def test_a_replicas_certificate_is_verified(site, others, is_trusted):
         assert (await site.ask(body_of(0)))[0].status == 503
 
 
+@pytest.mark.slow
 async def test_requests_leave_a_stalled_engine_long_before_it_is_ended(site, others):
     rest = others(2)
     for each in rest:
@@ -201,6 +207,7 @@ async def test_requests_leave_a_stalled_engine_long_before_it_is_ended(site, oth
     assert site.supervisor.serving(restarts=0)["failover"]["stalled"]
 
 
+@pytest.mark.slow
 async def test_a_stop_waits_for_the_answers_from_a_replica(site, others):
     (other,) = others(1)
     start_fleet([site, other])

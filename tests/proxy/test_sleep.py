@@ -48,6 +48,7 @@ async def test_the_standby_wakes_only_when_the_memory_is_free(site):
     assert not supervisor.events("memory_held")
 
 
+@pytest.mark.slow
 async def test_the_standby_is_renewed_beside_the_engine_if_there_is_room(site):
     supervisor = start(site, gib=30)
     sleeper = supervisor.standby()["pid"]
@@ -58,6 +59,7 @@ async def test_the_standby_is_renewed_beside_the_engine_if_there_is_room(site):
     assert not supervisor.events("memory_held")
 
 
+@pytest.mark.slow
 async def test_a_standby_that_does_not_wake_gives_way_to_a_launch(site):
     supervisor = start(site)
     (site.rig.folder / "cannot-wake_up").touch()
@@ -69,6 +71,7 @@ async def test_a_standby_that_does_not_wake_gives_way_to_a_launch(site):
     assert supervisor.serving(restarts=1)["degraded"] == []
 
 
+@pytest.mark.slow
 async def test_an_engine_that_cannot_sleep_serves_without_a_standby(site):
     (site.rig.folder / "cannot-sleep").touch()
     supervisor = start(site)

@@ -56,6 +56,7 @@ async def test_the_standby_finishes_the_answers_while_the_engine_cannot_start(si
     assert supervisor.status()["downtime_seconds"] == pytest.approx(downtime, abs=0.2)
 
 
+@pytest.mark.slow
 async def test_a_fault_that_repeats_crashes_the_standby_once_and_adds_no_rung(site):
     supervisor = start(site, "--supervisor-ladder=sync_scheduling,eager")
     site.break_every_launch(at_token=20, unless="--enforce-eager")
@@ -87,6 +88,7 @@ async def test_a_poison_request_that_cannot_be_resumed_is_refused_too(site):
     assert (await site.ask(poison))[0].status == 422
 
 
+@pytest.mark.slow
 async def test_the_incident_of_a_hang_begins_at_its_stall(site):
     supervisor = start(site, "--supervisor-failover-after=2", "--supervisor-hang-timeout=5")
     asking = await at_the_gate(site, 0)
@@ -124,6 +126,7 @@ async def test_a_request_moves_for_one_stall_only_and_a_pause_lets_a_stall_end(s
     assert site.notes().count("at the gate") == 2
 
 
+@pytest.mark.slow
 async def test_a_fault_of_the_standby_changes_nothing_for_the_engine(site):
     supervisor = start(site)
     engine = supervisor.status()["engine_pid"]
@@ -136,6 +139,7 @@ async def test_a_fault_of_the_standby_changes_nothing_for_the_engine(site):
     assert [incident["down_since"] for incident in site.rig.incidents()] == [None, None]
 
 
+@pytest.mark.slow
 async def test_a_restart_replaces_both_engines_and_holds_no_request(site):
     supervisor = start(site)
     old = {supervisor.status()["engine_pid"], supervisor.standby()["pid"]}
@@ -181,6 +185,7 @@ async def test_a_wrong_suspicion_lengthens_the_timeout_and_that_is_remembered(si
     assert site.start().status()["failover"]["after_seconds"] == learned
 
 
+@pytest.mark.slow
 async def test_a_pause_in_a_stream_is_learned(site):
     supervisor = site.start()
     _, data = await site.ask(body_of(4, max_tokens=2, pace=2.2, stream=True))
@@ -189,6 +194,7 @@ async def test_a_pause_in_a_stream_is_learned(site):
     assert supervisor.metric("failover_after_seconds") >= 11
 
 
+@pytest.mark.slow
 async def test_with_nowhere_to_move_a_stall_prepares_the_next_launch(site):
     site.rig.install_package(site.engine)
     supervisor = site.start("--supervisor-failover-after=0.3", "--supervisor-hang-timeout=4")
@@ -199,6 +205,7 @@ async def test_with_nowhere_to_move_a_stall_prepares_the_next_launch(site):
     supervisor.spare("off")
 
 
+@pytest.mark.slow
 async def test_the_standby_has_the_adapters_that_clients_have_loaded(site):
     supervisor = start(site)
     await site.load_lora("lora-a")
@@ -231,6 +238,7 @@ async def test_a_crowd_loses_nothing_when_either_engine_or_both_fail(site):
     assert supervisor.events()[-1]["event"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_later_supervisor_ends_both_engines_of_a_killed_one(site):
     supervisor = start(site)
     engines = [supervisor.status()["engine_pid"], supervisor.standby()["pid"]]

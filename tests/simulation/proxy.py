@@ -108,7 +108,7 @@ class Proxy:
             self._world.invariants.request_forwarded(self._routing, self._opened_at)
         closed, engine = self._closed, self._engine_of(pending)
         if pending.replica and (engine.ready_at is None or engine.exited.is_set()):
-            dispatcher.note_replica_failure(pending, was_taken=False)
+            dispatcher.mover.note_replica_failure(pending, was_taken=False)
             return False
         answer.times_sent += 1
         first_token = len(answer.tokens) if can_resume else 0
@@ -119,7 +119,7 @@ class Proxy:
                 dispatcher.note_delivery(pending, now())
             return True
         if pending.replica:
-            dispatcher.note_replica_failure(pending, was_taken=True)
+            dispatcher.mover.note_replica_failure(pending, was_taken=True)
             return False
         dispatcher.note_error(pending, now())
         if not dispatcher.queue.has_lost(pending):

@@ -178,7 +178,7 @@ class Exchange:
 
     def _leave_replica(self, was_taken: bool) -> NoReturn:
         """We cannot see why a replica fails a request, so the request comes back in every case."""
-        self._dispatcher.note_replica_failure(self._pending, was_taken)
+        self._dispatcher.mover.note_replica_failure(self._pending, was_taken)
         raise _EngineLostError
 
     async def _send_all(self, subrequests: Sequence[Subrequest]) -> web.StreamResponse | None:

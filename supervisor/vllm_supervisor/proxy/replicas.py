@@ -80,6 +80,7 @@ class Replicas:
             self._context.replicas_in_doubt.clear()
             await asyncio.gather(self._describe_ours(), *map(self._resolve, self._urls))
             await asyncio.gather(*map(self._check, list(self._peers)))
+            self._tell_dispatcher()
             self._report()
             await self._forget_unlisted()
             await asyncio.sleep(_SHORTEST_PAUSE)

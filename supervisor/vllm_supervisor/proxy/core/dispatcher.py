@@ -15,18 +15,17 @@ from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Reason, RequestOutcome
 from vllm_supervisor.model.records import PoisonRequest, Transition
 from vllm_supervisor.model.settings import Settings
-from vllm_supervisor.proxy.core.actions import CheckReplicas, Emit, SetTimer, Wake
+from vllm_supervisor.proxy.core.actions import Emit, SetTimer
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
 from vllm_supervisor.proxy.core.engine_traffic import EngineTraffic
 from vllm_supervisor.proxy.core.errors import RefusalError, cannot_continue, lost_state
-from vllm_supervisor.proxy.core.failover import Failover
+from vllm_supervisor.proxy.core.mover import Mover
 from vllm_supervisor.proxy.core.poison import PoisonDetector
 from vllm_supervisor.proxy.core.refusals import Refusal
 from vllm_supervisor.proxy.core.requests import PendingRequest, Replica
 from vllm_supervisor.proxy.core.suspects import Suspects
 
 MOST_INTERRUPTIONS = 8
-_SIGNS_OF_WORK = {Reason.STALL_ENDED, Reason.READY, Reason.STANDBY_READY}
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,7 @@ class Dispatcher:
         self.engines = (EngineTraffic(0, queue), EngineTraffic(1, queue))
         """One for each slot."""
         self._suspect: PoisonRequest | None = None
-        self._failover = Failover()
-        self._failed_launch = 0
-        """The latest launch that has failed or stalled while it was the endpoint."""
-        self._hang_timeout = settings.hang_timeout
+        self.mover = Mover(queue, routing, settings.hang_timeout, emit)
         suspects = Suspects(hang_precision=min(settings.probe_interval, settings.hang_timeout))
         self._detector = PoisonDetector(queue, suspects, settings.hold_timeout, emit)
         self._hold_timeout = settings.hold_timeout
@@ -90,13 +86,13 @@ class Dispatcher:
 
     def traffic(self, now: float) -> Traffic:
         refusals = tuple(self._detector.refusals.in_force(now))
-        return Traffic(self.outcomes.copy(), +self._carried_over, len(self.queue.held), refusals)
+        outcomes = self.outcomes + Counter({RequestOutcome.FORWARDED: self.mover.forwarded})
+        return Traffic(outcomes, +self._carried_over, len(self.queue.held), refusals)
 
     def follow(self, routing: Routing, transition: Transition) -> None:
         """Take the routing that a transition has led to."""
-        self._mark_newcomers()
         self._routing, endpoint, now = routing, routing.endpoint, transition.at
-        self._mark_stranded(transition)
+        self.mover.follow(routing, transition)
         try:
             self._tell_detector(transition)
         finally:  # Requests must move even if the search for a poison request has a bug.
@@ -105,7 +101,7 @@ class Dispatcher:
             if endpoint and not self.is_open:
                 self.queue.open(endpoint, {}, now)
             if routing.rejection:
-                self._forward_held(now)
+                self.mover.move(now)
                 self.queue.refuse(self.queue.held, self.unavailable())
             self._set_timer(now)
 
@@ -115,7 +111,7 @@ class Dispatcher:
         self._check(request, now)
         if request.number is None:
             request.number = next(self._arrivals)
-        if self._forward(request, now):
+        if self.mover.forward(request, now):
             return True
         self._detector.note_arrival(request)
         self._note_change(now)
@@ -136,7 +132,7 @@ class Dispatcher:
         """Call this once after each `enter`, however the request's turn has ended."""
         try:
             if is_answered:
-                self._failover.note_answer(request)
+                self.mover.note_answer(request)
             self._detector.note_end(request, is_answered, now)
         finally:
             self.queue.remove(request)
@@ -185,11 +181,7 @@ class Dispatcher:
         """The answer to this request now has this many tokens."""
         request.tokens = tokens
         if request.endpoint:
-            engine = self.engines[request.endpoint.slot]
-            if request.run and request.run.last_token_at:  # A slow client's pause is not counted.
-                gap = now - max(engine.delivered_at, request.waiting_since)
-                engine.longest_gap = max(engine.longest_gap, gap)
-            engine.delivered_at = now
+            self.engines[request.endpoint.slot].note_tokens(request, now)
         self._detector.note_tokens(request, now)
         self._note_change(now)
 
@@ -206,24 +198,8 @@ class Dispatcher:
             request.run.broke_at = now
 
     def note_replicas(self, ready: tuple[Replica, ...], now: float) -> None:
-        """This comes regularly. A bare engine that hangs stays ready, so its requests are timed."""
-        has_engine = self.is_open and not self._routing.is_stalled
-        silent = [
-            request
-            for request in self.queue.in_flight
-            if request.replica and request.replica.is_bare and request.can_move
-            if now - request.waiting_since > self._hang_timeout
-            if request.has_shown or has_engine  # An answer that has not begun may only be slow.
-        ]
-        self._failover.note_ready(ready, silent, now, avoid_for=self._hang_timeout)
-        self.queue.cut(silent, is_recall=False)
+        self.mover.note_replicas(ready, now)
         self._set_timer(now)
-
-    def note_replica_failure(self, request: PendingRequest, was_taken: bool) -> None:
-        """`was_taken` is False if the replica cannot have begun to work on the request."""
-        self._failover.note_failure(request, was_taken)
-        request.is_recalled = not was_taken
-        self._emit(CheckReplicas())
 
     def note_passing(self, slot: int, change: int, reaches_model: bool, now: float) -> None:
         """A request that is passed through unread has begun (+1) or ended (-1)."""
@@ -244,9 +220,7 @@ class Dispatcher:
         """Do what is due. Call this at the time of the latest SetTimer."""
         self._timer_at = math.inf
         try:
-            self._forward_held(now)
-            self._mark_newcomers()
-            self._cut_stranded()
+            self.mover.move(now)
             self._set_timer(self._detector.advance(now))
         finally:
             self._set_timer(self.queue.release(now) if self.is_open else self._expire(now))
@@ -262,63 +236,8 @@ class Dispatcher:
         self._detector.check(request, now)
         if request.is_from_replica and not self.takes_forwarded_requests:
             raise self.unavailable()
-        if self._routing.rejection and not self._can_leave(request):
+        if self._routing.rejection and not self.mover.can_forward(request):
             raise self.unavailable()
-
-    @property
-    def _needs_replicas(self) -> bool:
-        routing = self._routing
-        return (routing.endpoint is None or routing.is_stalled) and not routing.is_stopping
-
-    def _can_leave(self, request: PendingRequest) -> bool:
-        return self._needs_replicas and self._failover.can_leave(request)
-
-    def _forward(self, request: PendingRequest, now: float) -> bool:
-        if not (self._needs_replicas and (replica := self._failover.choose(request))):
-            return False
-        self.outcomes[RequestOutcome.FORWARDED] += request.forwardings == 0
-        self.queue.forward(request, replica, now)
-        return True
-
-    def _forward_held(self, now: float) -> None:
-        if self._needs_replicas and self._failover.ready:
-            gone = {request: None for request in self.queue.held if self._forward(request, now)}
-            self.queue.held = [request for request in self.queue.held if request not in gone]
-            for request in gone:
-                self._emit(Wake(request))
-
-    def _mark_stranded(self, transition: Transition) -> None:
-        """Mark the requests of an engine that has failed or stalled, until it works again."""
-        is_failure = bool(transition.symptom) or transition.reason is Reason.STALLED
-        if is_failure or transition.reason in _SIGNS_OF_WORK:
-            launch, endpoint = transition.launch, self.queue.endpoint
-            on_it = [r for r in self.queue.in_flight if r.endpoint and r.endpoint.launch == launch]
-            for request in on_it:
-                may_move = transition.symptom is not None or not request.was_cut
-                request.is_stranded = is_failure and may_move
-                request.was_interrupted |= is_failure
-            if is_failure and endpoint and endpoint.launch == launch:
-                self._failed_launch = launch
-                self._failover.begin_outage(() if transition.drill else on_it)
-                self._emit(CheckReplicas())
-        is_hardware = transition.new_fault and transition.new_fault.kind is FaultKind.HARDWARE_FAULT
-        if is_hardware and transition.launch == self._failed_launch:
-            self._failover.clear_newest_suspects()
-
-    def _mark_newcomers(self) -> None:
-        """A request goes to a stalled engine if it has no better place, but one may come later."""
-        for request in self.queue.on_endpoint if self._routing.is_stalled else ():
-            request.is_stranded = not request.was_cut
-
-    def _cut_stranded(self) -> None:
-        """A request stays on a failed engine until it has a better place. It might still finish."""
-        queue = self.queue
-        if not (stranded := [r for r in queue.in_flight if r.is_stranded and r.can_move]):
-            return
-        has_engine = self.is_open and not self._routing.is_stalled
-        moving = [request for request in stranded if has_engine or self._can_leave(request)]
-        queue.cut([request for request in moving if queue.has_lost(request)], is_recall=False)
-        queue.cut([request for request in moving if request.is_stranded], is_recall=True)
 
     def _close(self, now: float) -> None:
         if not self.is_open:

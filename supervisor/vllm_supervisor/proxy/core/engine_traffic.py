@@ -1,6 +1,7 @@
 """What the proxy sees of one engine's work. The health checks of that engine read it."""
 
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
+from vllm_supervisor.proxy.core.requests import PendingRequest
 
 
 class EngineTraffic:
@@ -13,6 +14,13 @@ class EngineTraffic:
         """The longest pause in the middle of a stream. Whoever reads it sets it back."""
         self._slot = slot
         self._queue = queue
+
+    def note_tokens(self, request: PendingRequest, now: float) -> None:
+        """The wait for a first token may be a queue's, and a slow client's pause is its own."""
+        if request.run and request.run.last_token_at:
+            gap = now - max(self.delivered_at, request.waiting_since)
+            self.longest_gap = max(self.longest_gap, gap)
+        self.delivered_at = now
 
     @property
     def has_unseen_work(self) -> bool:
