@@ -108,6 +108,16 @@ async def test_the_incident_of_a_hang_begins_at_its_stall(site):
 
 
 @pytest.mark.slow
+async def test_requests_that_a_fault_has_moved_to_a_frozen_standby_move_on(site):
+    supervisor = start(site, "--supervisor-failover-after=3")
+    asking = await at_the_gate(site, 0, 2)
+    os.kill(supervisor.standby()["pid"], signal.SIGSTOP)
+    site.strike(signal.SIGKILL)
+    site.open_gate()
+    await asking
+
+
+@pytest.mark.slow
 async def test_a_request_moves_for_one_stall_only_and_a_pause_lets_a_stall_end(site):
     supervisor = start(site, "--supervisor-failover-after=1")
     first, second = supervisor.status()["engine_pid"], supervisor.standby()["pid"]

@@ -109,6 +109,16 @@ def test_an_old_standby_is_replaced_only_when_it_is_idle_and_the_fault_is_over()
     assert pair.wait(1) == [events.Terminate]
 
 
+def test_a_restart_ends_the_wait_for_a_standby():
+    pair = Pair()
+    pair.now = 300
+    pair.fail(1)
+    pair.fail(2)
+    pair.send(events.Ready(3))
+    assert pair.wait(100) == []
+    assert CheckRoom in pair.send(events.RestartAsked(), events.Terminated(3), events.Ready(4))
+
+
 def test_a_standby_that_has_waited_for_days_does_not_make_a_fault_look_rare():
     pair = Pair()
     pair.now = 3 * DAY

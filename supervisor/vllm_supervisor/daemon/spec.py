@@ -179,6 +179,8 @@ def _caveats(settings: Settings, command: Command, target: Target) -> list[str]:
     caveats = []
     if settings.standby_env and settings.standby == "off":
         caveats.append("standby-env has no effect, because standby is off")
+    if isinstance(after := settings.failover_after, float) and after >= settings.hang_timeout:
+        caveats.append("failover-after is not below hang-timeout, so requests move only at a fault")
     if command.spans_nodes:
         caveats.append(
             "this is one node of several, so after a fault it exits and never relaunches"

@@ -127,7 +127,8 @@ class Replicas:
         peer = self._peers[name]
         try:
             await self._examine(peer)
-            peer.problem = None
+            is_avoided = name in self._context.dispatcher.mover.avoided_replicas
+            peer.problem = "it has left a request without an answer" if is_avoided else None
         except _NotUsableError as error:
             peer.problem = printable(str(error))[:_LONGEST_PROBLEM]
         except BREAKS as error:

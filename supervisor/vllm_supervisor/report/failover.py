@@ -1,5 +1,6 @@
 """Describes the standby and the replicas, in /status and in the `status` command."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -13,7 +14,7 @@ from vllm_supervisor.report.store import StatusStore
 
 def standby_document(store: StatusStore) -> dict[str, object]:
     service = store.service
-    standby, problem = service.standby, _why_missing(service)
+    standby, problem = service.standby, _why_missing(service, store.clock())
     return {
         "mode": service.settings.standby,
         "state": service.standby_state,
@@ -59,17 +60,27 @@ def rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Failover", f"requests move at a fault, or after {duration(after)} without progress"
 
 
-def _why_missing(service: ServiceState) -> str | None:
+def _why_missing(service: ServiceState, now: float) -> str | None:
     standby = service.standby
     if standby is None or service.standby_state is not StandbyState.NONE or service.is_stopping:
         return None
     if standby.is_serving:
         return "it gives bad output" if standby.bad_output else "it makes no progress"
+    if standby.paused:
+        return "nothing is launched until you run `vllm-supervisor resume`"
     if standby.substate is not SubState.DOWN:
-        return "its last launch is being ended"
-    why = service.standby_problem
-    if why and service.settings.standby == "asleep":
-        return f"{why}. The spare stands in until `vllm-supervisor restart` renews the standby"
-    return (
-        why or "it will be launched once the engine serves, and the latest fault seems to be over"
-    )
+        return "it is being restarted"
+    return "; ".join(filter(None, (service.standby_problem, _when_renewed(service, now))))
+
+
+def _when_renewed(service: ServiceState, now: float) -> str:
+    if service.renew_at == math.inf:
+        return "its old processes cannot be ended, so it is not launched again"
+    if service.active is None or service.traffic.has_interrupted:
+        return "it waits until the engine serves, and the interrupted requests have ended"
+    if (wait := service.active_since + service.fault_may_return_for - now) > 0:
+        return f"it waits for {duration(wait)} more, to see whether the latest fault returns"
+    again = f"it is tried again in {duration(max(0.0, service.renew_at - now))}"
+    if service.settings.standby == "asleep":
+        return f"{again}. The spare stands in, and `vllm-supervisor restart` makes room for it"
+    return again

@@ -47,7 +47,7 @@ def after(service: ServiceState, slot: int, transition: Transition) -> ServiceSt
         return replace(service, standby_problem=cause or transition.detail)
     if transition.symptom and engine.ready_at is not None and not engine.drill:
         # A younger engine's fault would have come to the primary first, if it came with time.
-        is_older = engine.ready_at < (service.primary.ready_at or 0)
+        is_older = engine.ready_at < (service.primary.ready_at or math.inf)
         return (
             _expect_return(service, engine, transition.symptom)
             if is_primary or is_older
@@ -56,6 +56,12 @@ def after(service: ServiceState, slot: int, transition: Transition) -> ServiceSt
     if transition.reason is Reason.STANDBY_FAILED:
         return _after_secondary_fault(service, engine, transition.at)
     return service
+
+
+def without_waits(service: ServiceState) -> ServiceState:
+    """The operator's `restart` ends the waits for the standby, as it ends a backoff."""
+    renew_at = math.inf if service.renew_at == math.inf else 0.0
+    return replace(service, fault_may_return_for=0.0, standby_failures=0, renew_at=renew_at)
 
 
 def never(service: ServiceState) -> ServiceState:

@@ -148,7 +148,7 @@ class _Turn:
         return None
 
     def _plan_restart(self, is_outage: bool) -> None:
-        service = self._service
+        service = self._service = renewal.without_waits(self._service)
         if service.settings.standby == "awake":
             self._service = replace(service, is_restarting_both=service.secondary.is_serving)
         elif not is_outage:  # A full device has room for a new standby only now.

@@ -111,7 +111,7 @@ class AdmissionQueue:
 
     def cut(self, requests: list[PendingRequest], is_recall: bool) -> None:
         for request in requests:
-            request.is_stranded, request.was_cut = False, True
+            request.is_stranded = False
             request.is_recalled |= is_recall
         if requests:
             self._emit(CutRequests(frozenset(requests)))

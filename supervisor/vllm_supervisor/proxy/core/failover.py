@@ -28,7 +28,7 @@ class Model(NamedTuple):
 class Failover:
     def __init__(self) -> None:
         self.ready: tuple[Replica, ...] = ()
-        self._avoided_until: dict[str, float] = {}
+        self.avoided_until: dict[str, float] = {}
         self._outage = 1
         self._suspects: dict[str, int] = {}
         """The outage in which each suspect has left, by fingerprint, or one of the two marks."""
@@ -43,9 +43,9 @@ class Failover:
         avoid_for: float,
     ) -> None:
         """A replica that has left a request without an answer is avoided, though it seems ready."""
-        avoided = {name: until for name, until in self._avoided_until.items() if until > now}
+        avoided = {name: until for name, until in self.avoided_until.items() if until > now}
         avoided |= {request.replica.name: now + avoid_for for request in silent if request.replica}
-        self._avoided_until = avoided
+        self.avoided_until = avoided
         self.ready = tuple(replica for replica in ready if replica.name not in avoided)
 
     def begin_outage(self, suspects: Iterable[PendingRequest]) -> None:

@@ -1,5 +1,7 @@
 """Moves requests away from an engine that has failed or stalled, as soon as they have a place."""
 
+from collections.abc import Collection
+
 from vllm_supervisor.core.routing import Routing
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Reason
@@ -38,6 +40,10 @@ class Mover:
         is_hardware = transition.new_fault and transition.new_fault.kind is FaultKind.HARDWARE_FAULT
         if is_hardware and transition.launch == self._failed_launch:
             self._failover.clear_newest_suspects()
+
+    @property
+    def avoided_replicas(self) -> Collection[str]:
+        return self._failover.avoided_until
 
     def can_forward(self, request: PendingRequest) -> bool:
         return self._needs_replicas and self._failover.can_leave(request)
@@ -91,7 +97,10 @@ class Mover:
     def _strand(self, failure: Transition) -> None:
         requests, endpoint = self._requests_on(failure.launch), self._queue.endpoint
         for request in requests:
-            request.is_stranded = failure.symptom is not None or not request.was_cut
+            if failure.symptom:
+                request.is_stranded, request.stalled_launch = True, None
+            else:
+                _strand_by_stall(request)
             request.was_interrupted = True
         if endpoint and endpoint.launch == failure.launch:
             self._failed_launch = failure.launch
@@ -101,7 +110,7 @@ class Mover:
     def _strand_newcomers(self) -> None:
         """A request goes to a stalled engine if it has no better place, but one may come later."""
         for request in self._queue.on_endpoint if self._routing.is_stalled else ():
-            request.is_stranded = not request.was_cut
+            _strand_by_stall(request)
 
     def _forward_held(self, now: float) -> None:
         if self._needs_replicas and self._failover.ready:
@@ -118,3 +127,10 @@ class Mover:
         moving = [request for request in stranded if self._has_engine or self.can_forward(request)]
         queue.cut([request for request in moving if queue.has_lost(request)], is_recall=False)
         queue.cut([request for request in moving if request.is_stranded], is_recall=True)
+
+
+def _strand_by_stall(request: PendingRequest) -> None:
+    """If a second engine stalls under it too, the cause may be its own long step, so it stays."""
+    assert request.endpoint is not None
+    request.stalled_launch = request.stalled_launch or request.endpoint.launch
+    request.is_stranded = request.stalled_launch == request.endpoint.launch

@@ -50,8 +50,8 @@ class PendingRequest:
     """True if it was taken off an engine that had not failed: it had stalled, or was emptied."""
     is_stranded: bool = False
     """True if its engine has failed or stalled, so that it moves as soon as it has a place."""
-    was_cut: bool = False
-    """If so, a further stall does not move it. Its own long step may be what looks like one."""
+    stalled_launch: int | None = None
+    """The first launch that has stalled under it, since the last fault that it met."""
     was_interrupted: bool = False
     waiting_since: float = 0.0
     """When the proxy began to wait for the next part of its answer. It is infinite in a write."""
