@@ -1,6 +1,8 @@
 """A standby and replicas of a real vLLM."""
 
 import json
+import re
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,6 +12,7 @@ import psutil
 import pytest
 
 from tests.harness import free_port, http, is_alive, wait_for
+from tests.real_vllm.broken_models import MODEL
 from tests.real_vllm.test_proxy import FLAGS, PROMPT, Customer, speller
 from vllm_supervisor.engines.vllm.sleep import DEV_ROUTES
 
@@ -128,3 +131,42 @@ def test_one_of_three_replicas_serves_whatever_one_request_does(real_server):
         assert fewest == 1
         assert sorted(server.status()["restarts"] for server in rest) == [0, 1]
         print(json.dumps(first.status()["requests"]))
+
+
+@pytest.mark.long
+def test_an_answer_that_a_bare_replica_aborts_does_not_look_whole(rig, vllm_python):
+    """Our own engine never starts, so each client must get an error."""
+    port, messages = free_port(), [{"role": "user", "content": PROMPT}]
+    bodies = {
+        "/v1/messages": {"messages": messages, "max_tokens": 900},
+        "/v1/responses": {"input": PROMPT, "max_output_tokens": 900},
+    }
+
+    def ask(route, is_stream):
+        body = bodies[route] | {"model": MODEL, "stream": is_stream, "temperature": 0}
+        reply = http.post(f"http://127.0.0.1:{rig.port}{route}", json=body, timeout=120)
+        return reply.status_code == 200 and "error" not in reply.text.strip().split("\n\n")[-1]
+
+    def running():
+        page = http.get(f"http://127.0.0.1:{port}/metrics").text
+        return float(re.search(r"^vllm:num_requests_running\S* (\S+)", page, re.M)[1])
+
+    rig.use_engine("streaming.py")
+    (rig.folder / "loading").touch()
+    flags = ["--supervisor-proxy", f"--supervisor-failover=http://127.0.0.1:{port}"]
+    server = rig.start("serve", MODEL, "--host=127.0.0.1", f"--port={rig.port}", *flags)
+    server.patience = 400
+    argv = [vllm_python.with_name("vllm"), "serve", MODEL, "--host=127.0.0.1", f"--port={port}"]
+    with subprocess.Popen([*argv, "-O0", "--max-model-len=1024", "--dtype=float32"]) as bare:
+        try:
+            server.replicas(1)
+            with ThreadPoolExecutor(4) as pool:
+                asked = [
+                    pool.submit(ask, route, each) for route in bodies for each in (True, False)
+                ]
+                wait_for(lambda: running() == 4, 60)
+                bare.terminate()
+        finally:
+            bare.terminate()
+    assert [future.result() for future in asked] == [False] * 4
+    assert server.status()["requests"]["failed"] == 4
