@@ -1,14 +1,18 @@
 """Serves the control socket, which takes admin commands. Only its owner can connect to it."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from http import HTTPStatus
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from aiohttp import web
+from pydantic import TypeAdapter
 
 from vllm_supervisor.admin.control_socket import open_socket
+from vllm_supervisor.admin.reload_request import ReloadRequest
 from vllm_supervisor.admin.server import Server, describe_listen_error, json_response, route_of
 from vllm_supervisor.core.machine.events import (
     AdminCommand,
@@ -21,6 +25,7 @@ from vllm_supervisor.core.machine.events import (
     ResumeAsked,
     UnpinAsked,
 )
+from vllm_supervisor.core.service.events import CordonAsked
 from vllm_supervisor.model.names import Drill
 from vllm_supervisor.report import status
 from vllm_supervisor.report.store import StatusStore
@@ -29,8 +34,8 @@ from vllm_supervisor.util.log import log
 from vllm_supervisor.util.socket_file import until_removed
 from vllm_supervisor.util.waiting import in_thread
 
-RunCommand = Callable[[AdminCommand], Awaitable[str | None]]
-"""Carries out an admin command and returns None, or returns the reason for rejecting it."""
+_LARGEST_REQUEST = 2**20
+_LONGEST_PAUSE = 10**10
 
 _COMMANDS = {
     "/restart": RestartAsked(),
@@ -38,18 +43,28 @@ _COMMANDS = {
     "/resume": ResumeAsked(),
     "/reset": ResetAsked(),
     "/reset/refusals": LiftRefusalsAsked(),
+    "/cordon": CordonAsked(is_cordoned=True),
+    "/uncordon": CordonAsked(is_cordoned=False),
     **{f"/drill/{drill}": DrillAsked(drill) for drill in Drill},
 }
 
 
-async def serve(
-    folder: Folder, store: StatusStore, config: Mapping[str, object], run_command: RunCommand
-) -> None:
+class Actions(NamedTuple):
+    """What the daemon does for this socket. A text as the result is the reason for a rejection."""
+
+    config: Callable[[], Mapping[str, object]]
+    run_command: Callable[[AdminCommand], Awaitable[str | None]]
+    begin_reload: Callable[[ReloadRequest], str | None]
+    cancel_reload: Callable[[], Awaitable[str | None]]
+    stop: Callable[[], None]
+
+
+async def serve(folder: Folder, store: StatusStore, actions: Actions) -> None:
     """Serve until cancelled, and make the socket again whenever its file is removed.
 
-    `config` is the reply to GET /config. If no socket can be made, this warns and returns.
+    If no socket can be made, this warns and returns.
     """
-    server = Server(partial(_respond, store, config, run_command))
+    server = Server(partial(_respond, store, actions), _LARGEST_REQUEST)
     while True:
         try:
             bound = await in_thread(partial(open_socket, folder))
@@ -69,24 +84,38 @@ def _command_at(route: str) -> AdminCommand | None:
             return PinAsked(unquote(step))
         case ["", "unpin", step]:
             return UnpinAsked(unquote(step))
+        case ["", "pause", text]:
+            with suppress(ValueError):
+                if 0 < (seconds := float(text)) < _LONGEST_PAUSE:
+                    return PauseAsked(seconds)
     return _COMMANDS.get(route)
 
 
-async def _respond(
-    store: StatusStore,
-    config: Mapping[str, object],
-    run_command: RunCommand,
-    request: web.BaseRequest,
-) -> web.Response:
+async def _respond(store: StatusStore, actions: Actions, request: web.BaseRequest) -> web.Response:
     match request.method, route_of(request):
         case "GET", "/status":
             return json_response(status.document(store))
         case "GET", "/config":
-            return json_response(config)
+            return json_response(actions.config())
+        case "POST", "/stop":
+            actions.stop()
+            return _answer(None)
+        case "POST", "/reload":
+            try:
+                reload = TypeAdapter(ReloadRequest).validate_python(json.loads(await request.read()))
+            except ValueError:
+                return json_response({"error": "the request is not valid"}, HTTPStatus.BAD_REQUEST)
+            return _answer(actions.begin_reload(reload), status.document(store)["reload"])
+        case "POST", "/reload/cancel":
+            return _answer(await actions.cancel_reload())
         case "POST", route if command := _command_at(route):
-            if why := await run_command(command):
-                return json_response({"error": why}, HTTPStatus.CONFLICT)
-            return json_response({}, HTTPStatus.ACCEPTED)
+            return _answer(await actions.run_command(command))
     return json_response(
         {"error": "this supervisor does not know that command"}, HTTPStatus.NOT_FOUND
     )
+
+
+def _answer(rejection_reason: str | None, result: object = None) -> web.Response:
+    if rejection_reason:
+        return json_response({"error": rejection_reason}, HTTPStatus.CONFLICT)
+    return json_response(result or {}, HTTPStatus.ACCEPTED)

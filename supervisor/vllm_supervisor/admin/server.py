@@ -54,7 +54,12 @@ def describe_listen_error(error: Exception) -> str:
 
 
 class Server:
-    def __init__(self, respond: Callable[[web.BaseRequest], Awaitable[web.Response]]) -> None:
+    def __init__(
+        self,
+        respond: Callable[[web.BaseRequest], Awaitable[web.Response]],
+        largest_request: int = _LARGEST_REQUEST,
+    ) -> None:
+        self._largest_request = largest_request
         self._respond = respond
         self._http = web.Server(self._handle, request_factory=_new_request)
         self._transports: list[asyncio.Transport] = []
@@ -77,7 +82,7 @@ class Server:
         return await asyncio.get_running_loop().create_unix_server(self._new_connection, sock=bound)
 
     def _new_connection(self) -> "_Connection":
-        return _Connection(self._http, self._transports)
+        return _Connection(self._http, self._transports, self._largest_request)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         with errors_logged("an admin request failed"):
@@ -95,19 +100,18 @@ def _new_request(message: Any, payload: Any, protocol: Any, writer: Any, task: A
 class _Connection(web.RequestHandler):
     """Adds our limits to aiohttp's handler of one connection."""
 
-    def __init__(self, server: web.Server, transports: list[asyncio.Transport]) -> None:
+    def __init__(self, server: web.Server, transports: list[asyncio.Transport], largest_request: int) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             max_line_size=_LARGEST_REQUEST,
             max_field_size=_LARGEST_REQUEST,
-            # No route reads a body.
             auto_decompress=False,
             lingering_time=0,
         )
         self._transports = transports
-        self._bytes_left = _LARGEST_REQUEST
+        self._bytes_left = self._largest_request = largest_request
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # Closing the oldest connection means that idle ones cannot keep a liveness probe out.
@@ -133,7 +137,7 @@ class _Connection(web.RequestHandler):
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Keep the connection open for the reply, unless the client has sent nothing at all."""
-        if self._bytes_left == _LARGEST_REQUEST:
+        if self._bytes_left == self._largest_request:
             return False
         self._end_input()
         return True

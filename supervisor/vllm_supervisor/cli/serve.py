@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from vllm_supervisor.cli.flags import describe_settings
+from vllm_supervisor.daemon.invocation import Invocation
 from vllm_supervisor.daemon.loop import supervise
 from vllm_supervisor.daemon.spec import ServiceSpec, prepare
 from vllm_supervisor.engines.vllm.installation import find_vllm
@@ -19,8 +20,9 @@ _FLUSH_TIMEOUT = 1.0
 def serve(flags: dict[str, str], words: list[str]) -> int:
     if any(word in {"-h", "--help"} or word.startswith("--help=") for word in words):
         return _serve_help(words)
-    loaded = load(flags)
-    return _supervise(prepare(loaded, [find_vllm(), "serve", *words], os.environ))
+    load(flags)  # A mistake in our own settings is named even if vLLM is missing.
+    argv = (find_vllm(), "serve", *words)
+    return _supervise(prepare(Invocation(flags, argv, dict(os.environ), is_serve=True)))
 
 
 def run(flags: dict[str, str], words: list[str]) -> int:
@@ -34,8 +36,7 @@ def run(flags: dict[str, str], words: list[str]) -> int:
         raise UsageError(
             "run needs a command: vllm-supervisor run [--supervisor-...] -- COMMAND..."
         )
-    loaded = load(flags)
-    return _supervise(prepare(loaded, command, os.environ))
+    return _supervise(prepare(Invocation(flags, tuple(command), dict(os.environ))))
 
 
 def _serve_help(words: list[str]) -> int:

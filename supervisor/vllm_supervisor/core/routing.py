@@ -44,15 +44,21 @@ class Routing:
     serving_fault: Diagnosis | None = None
     """The last fault of a primary engine that was serving."""
     generations: int = 0
+    model: str = ""
+    """The model of the latest endpoint. Only this one may continue an answer."""
+    is_cordoned: bool = False
 
     @classmethod
     def first(cls, service: ServiceState) -> "Routing":
-        return cls(last_kind=service.history.last_kind or FaultKind.NONE)
+        last_kind = service.history.last_kind or FaultKind.NONE
+        return cls(last_kind=last_kind, model=service.primary.model)
 
 
 def route(routing: Routing, service: ServiceState, transition: Transition) -> Routing:
     """Return the routing that follows from one transition of the service."""
-    if (fault := transition.new_fault) and transition.reason is not Reason.STANDBY_FAILED:
+    routing = replace(routing, is_cordoned=service.is_cordoned)
+    is_elsewhere = transition.reason in {Reason.STANDBY_FAILED, Reason.RELOAD_FAILED}
+    if (fault := transition.new_fault) and not is_elsewhere:
         routing = replace(
             routing,
             last_kind=routing.last_kind if transition.drill else fault.kind,
@@ -77,4 +83,5 @@ def route(routing: Routing, service: ServiceState, transition: Transition) -> Ro
         active.history.vllm_version,
         has_taken_over=transition.reason is Reason.FAILED_OVER,
     )
-    return replace(closed, endpoint=endpoint, rejection=None, generations=endpoint.generation)
+    opened = replace(closed, endpoint=endpoint, rejection=None, model=active.model)
+    return replace(opened, generations=endpoint.generation)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from vllm_supervisor.core.machine.events import Tick
-from vllm_supervisor.core.service.state import TrafficSeen
+from vllm_supervisor.core.service.events import TrafficSeen
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.process import memory
 from vllm_supervisor.process.output import Console
@@ -18,13 +18,12 @@ _TICK_EVERY = 30.0
 _REPORT_TRAFFIC_EVERY = 0.5
 
 
-async def tick(settings: Settings, post: Callable[[Tick], None]) -> NoReturn:
-    window = settings.retry_faster_window
+async def tick(settings: Callable[[], Settings], post: Callable[[Tick], None]) -> NoReturn:
     while True:
         await asyncio.sleep(
-            min(_TICK_EVERY, settings.stable_after / 4, settings.retry_faster_after / 4)
+            min(_TICK_EVERY, settings().stable_after / 4, settings().retry_faster_after / 4)
         )
-        now = time.localtime()
+        now, window = time.localtime(), settings().retry_faster_window
         post(Tick(bool(window and window.holds(now.tm_hour * 60 + now.tm_min))))
 
 

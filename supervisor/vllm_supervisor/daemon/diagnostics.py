@@ -40,9 +40,9 @@ class Diagnostics:
         self._cache_tokens = 0
 
     async def check_checkpoint(self) -> None:
-        """Call this before the first launch. It only warns, since plugins can load odd formats."""
+        """Call this before a new command's launch. It only warns, since plugins can load odd formats."""
         with errors_logged("could not check the checkpoint"):
-            found = await within(_CHECKPOINT_TIMEOUT, in_thread(self._read_checkpoint))
+            found = await within(_CHECKPOINT_TIMEOUT, in_thread(partial(checkpoint_problem, self._spec)))
             if found:
                 self._checkpoint_problem = found
                 detail = f"{found.root_cause}. {found.explanation} Launching anyway."
@@ -134,16 +134,18 @@ class Diagnostics:
             curable=True,
         )
 
-    def _read_checkpoint(self) -> Diagnosis | None:
-        if (source := self._spec.adapter.checkpoint(self._spec.command)) is None:
-            return None
-        model = source.model
-        path = reader.locate(model, self._spec.environ, source.revision or "main", source.cache)
-        if path is None or (found := reader.check(path)).kind is FaultKind.NONE:
-            return None
-        # The engine will download what a cached snapshot lacks.
-        is_cached = path.parent.name == "snapshots" and str(path) != model.rstrip("/")
-        if is_cached and (found.root_cause or "").endswith(("missing", "no weights")):
-            return None
-        is_overridden = found.kind is FaultKind.WEIGHT_MISMATCH and source.is_config_overridden
-        return None if is_overridden else found
+
+def checkpoint_problem(spec: ServiceSpec) -> Diagnosis | None:
+    """This reads the checkpoint's files, so it may block."""
+    if (source := spec.adapter.checkpoint(spec.command)) is None:
+        return None
+    model = source.model
+    path = reader.locate(model, spec.environ, source.revision or "main", source.cache)
+    if path is None or (found := reader.check(path)).kind is FaultKind.NONE:
+        return None
+    # The engine will download what a cached snapshot lacks.
+    is_cached = path.parent.name == "snapshots" and str(path) != model.rstrip("/")
+    if is_cached and (found.root_cause or "").endswith(("missing", "no weights")):
+        return None
+    is_overridden = found.kind is FaultKind.WEIGHT_MISMATCH and source.is_config_overridden
+    return None if is_overridden else found

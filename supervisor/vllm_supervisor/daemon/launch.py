@@ -40,6 +40,7 @@ from vllm_supervisor.logs.reader import LogReader
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Drill, Reason
 from vllm_supervisor.model.records import Diagnosis, Symptom
+from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.model.target import WireProtocol
 from vllm_supervisor.model.text import redact
 from vllm_supervisor.process import activity, record, tree
@@ -50,6 +51,7 @@ from vllm_supervisor.report.incident import Evidence
 from vllm_supervisor.report.store import EngineView
 from vllm_supervisor.spare.pool import SparePool, stall_timeout
 from vllm_supervisor.spare.process import Spare
+from vllm_supervisor.storage.logs import LaunchLogFile
 from vllm_supervisor.storage.store import StateStore
 from vllm_supervisor.util import tasks
 from vllm_supervisor.util.client import SHORTAGES
@@ -70,6 +72,7 @@ _RECORD_EVERY_WHILE_STARTING = 2.0
 class Services:
     """The parts of the daemon that outlast a launch, as the engine in one slot sees them."""
 
+    spec: ServiceSpec
     slot: int
     console: Console
     children: Children
@@ -87,22 +90,22 @@ class Services:
 class EngineLaunch:
     def __init__(
         self,
-        spec: ServiceSpec,
         services: Services,
         number: int,
         effect: Launch,
         familiar_errors: frozenset[str] = frozenset(),
     ) -> None:
-        self._spec = spec
+        self._spec = spec = services.spec
         self._services = services
         self._number = number
         self._may_use_spare = effect.may_use_spare
         self._mode = StartMode.COLD_AGAIN if effect.spare_failure else StartMode.COLD
         proxy = services.proxy
-        self.command = proxy.in_slot(effect.command, services.slot) if proxy else effect.command
+        self.command = proxy.in_slot(effect.command, services.slot, spec.settings) if proxy else effect.command
         self._environ = {**spec.environ, **self.command.environ}
         self._process = EngineProcess()
         self._spare: Spare | None = None
+        self._log_file: LaunchLogFile | None = None
         reader = LogReader(
             spec.adapter.logs,
             spec.secrets,
@@ -126,6 +129,11 @@ class EngineLaunch:
         self._record_now = asyncio.Event()
         self._drill: asyncio.Task[None] | None = None
         self._has_started = self._has_served = self._is_gone = False
+
+    @property
+    def _settings(self) -> Settings:
+        """A reload can change them without a new launch."""
+        return self._services.health.settings
 
     @property
     def evidence(self) -> Evidence:
@@ -156,7 +164,7 @@ class EngineLaunch:
     async def run(self, usual_start: float) -> Faulted:
         """Start the engine and watch it. This returns only with the proof of a fault."""
         port_was_taken = await accepts_connections(self._spec.target)
-        cold_stall = self._spec.settings.startup_stall_timeout
+        cold_stall = self._settings.startup_stall_timeout
         spare_stall = stall_timeout(cold_stall, usual_start)
         if symptom := await self._start_despite_shortage(spare_stall):
             return Faulted(self._number, symptom)
@@ -194,7 +202,7 @@ class EngineLaunch:
     def wake(self) -> None:
         """To wait for longer than a cold start takes would gain nothing."""
         services = self._services
-        timeout = max(services.service().history.usual_start, self._spec.settings.hang_timeout)
+        timeout = max(services.service().history.usual_start, self._settings.hang_timeout)
         self.readiness.wake(timeout, lambda symptom: services.post(Faulted(self._number, symptom)))
 
     async def terminate(self, effect: Terminate) -> tuple[str, ...]:
@@ -209,11 +217,13 @@ class EngineLaunch:
             with errors_logged("the drain failed"):
                 await self._drain()
         if effect.graceful:
-            grace = spec.settings.stop_timeout + spec.shutdown_timeout
+            grace = self._settings.stop_timeout + spec.shutdown_timeout
             await self._process.stop_gently(grace, whole_group=not spec.adapter.stops_its_children)
         timeout = _KILL_TIMEOUT_BEFORE_EXIT if effect.is_final else _KILL_TIMEOUT
         survivors = await self._process.clear(timeout)
         self._resources.close()
+        if self._log_file:  # The pipes have just given up their last output.
+            self._log_file.close()
         if survivors:
             return survivors
         self._is_gone = True
@@ -233,7 +243,7 @@ class EngineLaunch:
     async def _start_despite_shortage(self, spare_timeout: float) -> Symptom | None:
         """Our own lack of descriptors, threads or memory is not the engine's fault, so we wait."""
         clock, has_warned = asyncio.get_running_loop().time, False
-        deadline = clock() + self._spec.settings.startup_timeout
+        deadline = clock() + self._settings.startup_timeout
         while True:
             try:
                 if (symptom := await self._start_proxy()) is None:
@@ -264,7 +274,7 @@ class EngineLaunch:
 
     async def _start(self, spare_timeout: float) -> None:
         services, keep, command = self._services, self._resources.enter_context, self.command
-        adapter, observations = self._spec.adapter, self._observations
+        adapter = self._spec.adapter
         check = in_thread(partial(adapter.has_current_files, command))
         is_current = await within(_FILE_TIMEOUT, check)
         argv = list(command.argv) if is_current else keep(adapter.with_copied_files(command))
@@ -281,12 +291,19 @@ class EngineLaunch:
             stdout, stderr = keep(closing(OutputPipe())), keep(closing(OutputPipe()))
             outputs = (stdout.write_end, stderr.write_end)
             self._process.start(services.children, argv, self._environ, outputs, socket_file)
-        stdout.open(services.console.stdout.write, partial(observations.add_output, "stdout"))
-        stderr.open(services.console.stderr.write, partial(observations.add_output, "stderr"))
+        self._read_output(stdout, stderr)
         self._resources.callback(tasks.start("the process record", self._record_processes).cancel)
         self._resources.callback(tasks.start("the socket's pinning", self._pin_socket).cancel)
         with errors_logged("cannot listen for Xids"), suppress(OSError):
-            keep(services.gpus.listening_for_xids(observations.add_xid))
+            keep(services.gpus.listening_for_xids(self._observations.add_xid))
+
+    def _read_output(self, stdout: OutputPipe, stderr: OutputPipe) -> None:
+        services, readers = self._services, [self._observations.add_output]
+        if logs := services.state_store.logs:
+            self._log_file = logs.open_launch(self._number, services.slot)
+            readers.append(self._log_file.add)
+        stdout.open(services.console.stdout.write, *(partial(read, "stdout") for read in readers))
+        stderr.open(services.console.stderr.write, *(partial(read, "stderr") for read in readers))
 
     def _note_work(self) -> None:
         services = self._services
@@ -343,7 +360,7 @@ class EngineLaunch:
             await within(every, self._record_now.wait())
 
     async def _run_drill(self, drill: Drill) -> None:
-        settings, footprint = self._spec.settings, self._spec.adapter.footprint
+        settings, footprint = self._settings, self._spec.adapter.footprint
         targets = await in_thread(
             partial(activity.drill_targets, self._process.shim_pid, footprint)
         )
@@ -357,8 +374,10 @@ class EngineLaunch:
 
     async def _drain(self) -> None:
         if proxy := self._services.proxy:
-            await proxy.drain(self._services.slot, self._process.exited)
-        elif timeout := self._spec.settings.drain_timeout:
+            # The engine's own shutdown timeout would have let requests run for longer.
+            timeout = self._settings.drain_timeout + self._spec.shutdown_timeout
+            await proxy.drain(self._services.slot, self._process.exited, timeout)
+        elif timeout := self._settings.drain_timeout:
             idle = partial(drain.until_idle, self._services.health, self._process.shim_pid)
             ends: list[Coroutine[Any, Any, object]] = [
                 retry_on_error("the drain", idle),

@@ -11,33 +11,38 @@ from functools import partial
 
 from vllm_supervisor.admin import control
 from vllm_supervisor.admin.routes import Routes
-from vllm_supervisor.core.machine.events import AdminCommand, DrillAsked, Exit, StopAsked
+from vllm_supervisor.core.machine.events import AdminCommand, DrillAsked, Exit, PauseAsked, ResumeAsked, StopAsked
 from vllm_supervisor.core.machine.table import Drop, Dropped
 from vllm_supervisor.core.service import step
-from vllm_supervisor.core.service.state import CheckRoom, RoomChecked
-from vllm_supervisor.core.service.step import Decision, ServiceEvent
-from vllm_supervisor.daemon import background, room
-from vllm_supervisor.daemon.launch import EngineLaunch
+from vllm_supervisor.core.service.events import CheckRoom, CordonAsked, RoomChecked, ServiceEvent
+from vllm_supervisor.core.service.state import ServiceState
+from vllm_supervisor.core.service.step import Decision
+from vllm_supervisor.daemon import background, identity, room
+from vllm_supervisor.daemon.operator_state import OperatorStateKeeper
+from vllm_supervisor.daemon.launch import EngineLaunch, Services
+from vllm_supervisor.daemon.reloader import Reloader, Revision
 from vllm_supervisor.daemon.reporting import Reporters
 from vllm_supervisor.daemon.slot import Slot
 from vllm_supervisor.daemon.spec import ServiceSpec
-from vllm_supervisor.daemon.wiring import build_services, open_state_store
+from vllm_supervisor.daemon.wiring import Wiring, open_state_store
 from vllm_supervisor.engines.registry import STEP_NAMES
 from vllm_supervisor.model.errors import ExitCode, UsageError
 from vllm_supervisor.model.names import Drill, Reason
 from vllm_supervisor.process.engine import raise_descriptor_limit
 from vllm_supervisor.process.output import Console
+from vllm_supervisor.report.log import copy_events_to
 from vllm_supervisor.report.store import StatusStore
 from vllm_supervisor.report.webhook import Webhook
 from vllm_supervisor.storage.store import StateStore
 from vllm_supervisor.util import tasks
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.tasks import errors_logged
-from vllm_supervisor.util.waiting import first_of, within
+from vllm_supervisor.util.waiting import first_of, in_thread, within
 
 _REPEATED_SIGNAL_WITHIN = 0.25
 # If an orchestrator is to restart us, every second before the exit is downtime.
 _HANDOVER_TIMEOUT = 3.0
+_FILE_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -50,39 +55,66 @@ class _Asked:
 
 async def supervise(spec: ServiceSpec, console: Console) -> ExitCode:
     raise_descriptor_limit()
-    return await Daemon(spec, console, await open_state_store(spec)).run()
+    state_store, (model, digests) = await asyncio.gather(open_state_store(spec), _identify(spec))
+    if state_store.logs:
+        copy_events_to(state_store.logs.add_event)
+    return await Daemon(Revision(spec, state_store.key, digests), model, console, state_store).run()
+
+
+async def _identify(spec: ServiceSpec) -> tuple[str, dict[str, str | None]]:
+    """If the disk does not answer, the first reload counts as a change of the model."""
+
+    def read() -> tuple[str, dict[str, str | None]]:
+        return identity.model_identity(spec), identity.digests_of(spec.config_files)
+
+    with errors_logged("could not identify the model"):
+        if found := await within(_FILE_TIMEOUT, in_thread(read)):
+            return found
+    return "", {}
 
 
 class Daemon:
-    def __init__(self, spec: ServiceSpec, console: Console, state_store: StateStore) -> None:
-        self._spec = spec
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self, revision: Revision, model: str, console: Console, state_store: StateStore
+    ) -> None:
+        self._spec = spec = revision.spec
+        """The spec of the last good setup."""
+        self._console = console
+        self._state_store = state_store
+        self._loop = loop = asyncio.get_running_loop()
         # The queue needs no limit, because its reader waits for nothing else.
         self._events: asyncio.Queue[ServiceEvent | _Asked | BaseException] = asyncio.Queue()
-        first = step.begin(spec.settings, spec.command, state_store.history, self._loop.time())
+        first = step.begin(spec.settings, spec.command, state_store.history, loop.time(), model)
         assert first.transition is not None
         self._first, self._service = first, first.service
-        webhook = Webhook(spec.settings.webhook) if spec.settings.webhook else None
+        webhook = Webhook(spec.settings.webhook)
         self._status = status = StatusStore(
             first.transition,
             first.service,
-            clock=self._loop.time,
+            clock=loop.time,
             engine_in=lambda slot: self._launch_in(slot).view,
             dropped_bytes=lambda: console.dropped,
             store_errors=lambda: state_store.errors,
-            webhook_failures=lambda: webhook.failures if webhook else 0,
+            webhook_failures=lambda: webhook.failures,
             hidden=spec.secrets,
             step_names=STEP_NAMES,
         )
         post = self._events.put_nowait
-        services = build_services(
+        self._wiring = wiring = Wiring(
             spec, console, state_store, status, lambda: self._service, self._launch_in, post
         )
-        self._slots = [Slot(spec.in_slot(each.slot), each, post) for each in services]
-        self._proxy, self._spares = services[0].proxy, services[0].spares
+        self._proxy, self._spares = wiring.proxy, wiring.spares
+        self._reloader = Reloader(
+            revision, status, wiring.children, self._has_room, self._run_admin_command
+        )
+        status.command = self._reloader.command_status
+        self._slots = [
+            Slot(partial(self._services_for, slot), post) for slot in range(len(wiring.gpus))
+        ]
         self._reporters = Reporters(
             spec, status, state_store, webhook, lambda slot: self._launch_in(slot).evidence
         )
+        self._operator_state = OperatorStateKeeper(state_store, post)
         self._routes = Routes(status)
         self._ignore_signals_until = 0.0
         self._signalled = asyncio.Event()
@@ -92,6 +124,7 @@ class Daemon:
         self._listen_for_signals()
         for warning in self._spec.warnings:
             log.warning("caveat", detail=warning)
+        self._operator_state.restore()
         self._start_background_tasks()
         decisions = [self._first]
         while not isinstance(ending := self._apply(decisions), Exit):
@@ -108,11 +141,18 @@ class Daemon:
     def _launch_in(self, slot: int) -> EngineLaunch:
         return self._slots[slot].launch
 
+    def _services_for(self, slot: int) -> Services:
+        revision = self._reloader.revisions[self._service.engines[slot].revision]
+        return self._wiring.services(revision.spec, slot)
+
     def _apply(self, decisions: list[Decision]) -> Exit | None:
         """Nothing here waits, so no request sees the moment between a fault and its failover."""
+        self._follow_reload(decisions[-1].service)
         for decision in decisions:
             service, slot, effect, transition = decision
             self._reporters.report(decision)
+            if transition:
+                self._operator_state.follow(service, transition)
             if self._proxy and transition:
                 self._proxy.follow(service, slot, transition)
             if isinstance(effect, Exit):
@@ -125,6 +165,22 @@ class Daemon:
                 with errors_logged("could not prepare for the next launch"):
                     self._follow_stall()
         return None
+
+    def _follow_reload(self, service: ServiceState) -> None:
+        """Hand out the spec of a reload that has succeeded, before any request meets its engine."""
+        spec, key, _ = self._reloader.revisions[service.setup.revision]
+        if spec is self._spec:
+            return
+        self._spec = spec
+        self._reloader.note_new_setup()
+        with errors_logged("could not apply the settings of a reload"):
+            self._state_store.configure(spec.settings, key, service.setup)
+            self._reporters.configure(spec)
+            if self._proxy:
+                self._proxy.configure(spec, service)
+            self._spares.configure(spec.has_spare, spec.environ)
+            if command := self._wiring.active_command():
+                self._spares.keep_ready(command)
 
     def _follow_stall(self) -> None:
         """If no other engine has taken over, the next launch is what the clients will wait for."""
@@ -158,18 +214,34 @@ class Daemon:
             return "no probe runs the model, so a hang would go unnoticed"
         asked = _Asked(command, self._loop.create_future())
         self._events.put_nowait(asked)
-        return await asked.rejection_reason
+        why = await asked.rejection_reason
+        if isinstance(command, CordonAsked | PauseAsked | ResumeAsked):
+            await self._state_store.flush()  # A restart that follows at once must find it.
+        return why
+
+    def _stop(self) -> None:
+        """Unlike a second signal, a second `stop` does not cut the drain short."""
+        if not self._service.is_stopping:
+            self._events.put_nowait(StopAsked("`stop`"))
 
     async def _refuse_what_cannot_work(self) -> None:
         if self._spec.settings.standby != "asleep":
             return
-        if why := await room.why_sleep_cannot_work(self._spec, self._slots[0].services.gpus):
+        if why := await room.why_sleep_cannot_work(self._spec, self._wiring.gpus[0]):
             raise UsageError(f"standby: asleep cannot work here, because {why}")
 
     async def _check_room(self, slot: int) -> None:
-        active, gpus = self._launch_in(1 - slot).running, self._slots[slot].services.gpus
-        if active:  # Otherwise it has just failed, and the check will be asked for again.
-            self._events.put_nowait(RoomChecked(await room.shortage(self._spec, active, gpus)))
+        # If the other engine has just failed, the check will be asked for again.
+        if active := self._launch_in(1 - slot).running:
+            shortage = await room.shortage(self._spec, active, self._wiring.gpus[slot])
+            self._events.put_nowait(RoomChecked(shortage))
+
+    async def _has_room(self) -> bool:
+        slot = self._service.active_slot
+        if self._spec.settings.standby != "awake" or slot is None:
+            return False
+        active, gpus = self._launch_in(slot).running, self._wiring.gpus[1 - slot]
+        return active is not None and await room.shortage(self._spec, active, gpus) is None
 
     async def _finish(self, code: ExitCode) -> ExitCode:
         """Let the reports go out. A stop signal in the meantime makes the exit code 0."""
@@ -191,20 +263,26 @@ class Daemon:
         return ExitCode.OK
 
     def _start_background_tasks(self) -> None:
-        spec, console, post = self._spec, self._slots[0].services.console, self._events.put_nowait
-        serve_control = partial(
-            control.serve, spec.folder, self._status, spec.config_document, self._run_admin_command
+        spec, console, post = self._spec, self._console, self._events.put_nowait
+        actions = control.Actions(
+            config=lambda: self._spec.config_document,
+            run_command=self._run_admin_command,
+            begin_reload=self._reloader.begin,
+            cancel_reload=self._reloader.cancel,
+            stop=self._stop,
         )
+        serve_control = partial(control.serve, spec.folder, self._status, actions)
         tasks.start("the routes", partial(self._routes.serve, spec.admin_address))
         tasks.start("the control socket", serve_control)
-        tasks.start("the clock", partial(background.tick, spec.settings, post))
+        tasks.start("the clock", partial(background.tick, lambda: self._service.settings, post))
+        tasks.start("the watch of the config files", self._reloader.watch_files)
         tasks.start("the report of lost output", partial(background.report_drops, console))
         tasks.start("the trimming of the heap", background.trim_heap)
         if self._proxy and self._service.has_standby:
             see = self._proxy.dispatcher.seen
             tasks.start("the report of traffic", partial(background.report_traffic, see, post))
-        if self._proxy and spec.settings.failover:
-            tasks.start("the check of the replicas", self._proxy.replicas.watch)
+        if self._proxy:
+            self._proxy.watch_replicas()
         self._reporters.start()
 
     def _listen_for_signals(self) -> None:

@@ -13,6 +13,7 @@ from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.health.watch import LaunchWatch
 from vllm_supervisor.model.records import Transition
+from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.process.leftovers import Leftovers
 from vllm_supervisor.proxy import loras
 from vllm_supervisor.proxy.context import ProxyContext
@@ -89,14 +90,25 @@ class Proxy:
         )
         self.dispatcher = context.dispatcher
         self.loras = context.loras
-        self.replicas = Replicas(context, spec.settings.failover, spec.public_target)
+        self.replicas = Replicas(context)
         self._server = ProxyServer(
             context, spec.public_target, support.tls(spec.command), spec.settings.proxy_buffer
         )
 
-    def in_slot(self, command: Command, slot: int) -> Command:
+    def watch_replicas(self) -> None:
+        self.replicas.watch(self._spec.settings.failover, self._spec.public_target)
+
+    def configure(self, spec: ServiceSpec, service: ServiceState) -> None:
+        """Take the spec of a reload that has succeeded."""
+        self._spec = spec
+        forwarding = Forwarding(self._support.trusted_proxies(spec.command, spec.environ))
+        self._context.configure(spec.settings, forwarding)
+        self._describe_api(service, service.primary_slot)
+        self.watch_replicas()
+
+    def in_slot(self, command: Command, slot: int, settings: Settings) -> Command:
         """Return the command as it runs behind the proxy, in this slot."""
-        settings, support = self._spec.settings, self._support
+        support = self._support
         if slot:
             command = support.with_variables(command, dict(settings.standby_env))
         if settings.standby == "asleep":  # Both engines get this, so that they behave alike.
@@ -114,26 +126,18 @@ class Proxy:
         before, self._routing = self._routing, self._route(service, transition)
         endpoint = self._routing.endpoint
         if endpoint and endpoint is not before.endpoint:  # Its version is known only now.
-            with errors_logged("could not describe the new engine's API"):
-                spec, facts = (
-                    self._spec,
-                    self._launch_in(endpoint.slot).watch.observations.log.facts,
-                )
-                api = self._support.api(service.current.command, spec.environ, spec.settings, facts)
-                self._context.api = api
+            self._describe_api(service, endpoint.slot)
         self._context.follow(self._routing, slot, transition)
 
     async def restore_loras(self, slot: int) -> None:
         spec = self._spec
         await loras.restore(self._context, slot, spec.settings.startup_stall_timeout, spec.secrets)
 
-    async def drain(self, slot: int, exited: asyncio.Event) -> None:
+    async def drain(self, slot: int, exited: asyncio.Event, timeout: float) -> None:
         """Let requests finish, and cut the rest before the engine is told to stop.
 
-        On some routes, vLLM reports a request that it aborts as complete. The engine's own shutdown
-        timeout would have let requests run for longer, so it is added here.
+        On some routes, vLLM reports a request that it aborts as complete.
         """
-        timeout = self._spec.settings.drain_timeout + self._spec.shutdown_timeout
         await until(lambda: self.dispatcher.engines[slot].is_idle or exited.is_set(), timeout)
         self._context.links[slot].upstream.cut()
 
@@ -154,6 +158,12 @@ class Proxy:
         await until(lambda: not self._server.requests, _LAST_ANSWERS_TIMEOUT)
         await asyncio.sleep(0.02)
         self._server.close()
+
+    def _describe_api(self, service: ServiceState, slot: int) -> None:
+        with errors_logged("could not describe the new engine's API"):
+            command, spec = service.engines[slot].command, self._spec
+            facts = self._launch_in(slot).watch.observations.log.facts
+            self._context.api = self._support.api(command, spec.environ, spec.settings, facts)
 
     def _route(self, service: ServiceState, transition: Transition) -> Routing:
         with errors_logged("could not tell whether the engine has the safest settings"):

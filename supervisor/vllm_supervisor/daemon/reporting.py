@@ -45,7 +45,7 @@ class Reporters:
         spec: ServiceSpec,
         store: StatusStore,
         state_store: StateStore,
-        webhook: Webhook | None,
+        webhook: Webhook,
         evidence_in: Callable[[int], Evidence],
     ) -> None:
         self._spec = spec
@@ -65,20 +65,23 @@ class Reporters:
             lambda: store.traffic().outcomes + store.traffic().carried_over,
             self._fit_advice,
         )
-        model = spec.model and redact(spec.model, spec.secrets)
-        self._notices = Notices(
-            Server(platform.node(), spec.folder.path.name, model), state_store.unfinished
-        )
+        self._notices = Notices(_server_of(spec), state_store.unfinished)
+        self.configure(spec)
+
+    def configure(self, spec: ServiceSpec) -> None:
+        self._spec, self._webhook.url = spec, spec.settings.webhook
+        self._notices.server = server = _server_of(spec)
+        self._store.model = server.model
+        self._store.port = int(server.port) if server.port.isdecimal() else None
 
     def start(self) -> None:
         tasks.start("the notices to systemd", self._systemd.beat)
-        if self._webhook:
-            tasks.start("the webhook", self._webhook.deliver)
+        tasks.start("the webhook", self._webhook.deliver)
 
     def report(self, decision: Decision) -> None:
         self._store.service, self._slot = decision.service, decision.slot
         with errors_logged("could not store the history"):
-            self._state_store.save_history(decision.service.history)
+            self._state_store.save_history(decision.service.setup)
         if decision.transition:
             self._report_transition(decision.transition)
         with errors_logged("could not add the cure to its incident"):
@@ -109,19 +112,16 @@ class Reporters:
             with errors_logged("could not write the termination log"):
                 message = "\n".join([self._store.latest.detail, *describe(asdict(fault))])
                 self._state_store.save_termination_message(message)
-        await self._state_store.flush()
-        if self._webhook:
-            await self._webhook.flush(
-                _WEBHOOK_GRACE_ON_A_STOP if code is ExitCode.OK else _WEBHOOK_GRACE
-            )
+        await asyncio.gather(self._state_store.flush(), self._state_store.flush_logs())
+        await self._webhook.flush(_WEBHOOK_GRACE_ON_A_STOP if code is ExitCode.OK else _WEBHOOK_GRACE)
 
     def _record(self, transition: Transition) -> None:
         if (incident := self._recorder.record(transition, self._store.instance.bad_output)) is None:
             return
-        self._store.incident = incident.id
+        self._store.note_incident(incident)
         self._state_store.save_incident(incident)
         self._aftermath.follow(incident, self._store.service.primary)
-        if self._webhook and (notice := self._notices.of(incident, self._store.ready)):
+        if notice := self._notices.of(incident, self._store.ready):
             self._webhook.send(notice)
         if self._recount:
             self._recount.cancel()
@@ -148,7 +148,7 @@ class Reporters:
     def _launch_info(self) -> LaunchInfo:
         hidden, instance = self._spec.secrets, self._store.service.engines[self._slot]
         return LaunchInfo(
-            command=redact(shlex.join(redact(w, hidden) for w in self._spec.command.argv)),
+            command=redact(shlex.join(redact(w, hidden) for w in instance.command.argv)),
             changes=tuple(redact(change, hidden) for change in instance.changes),
             versions={
                 "vllm": self._store.engine_in(self._slot).version,
@@ -157,3 +157,8 @@ class Reporters:
                 "system": f"{platform.system()} {platform.release()} {platform.machine()}",
             },
         )
+
+
+def _server_of(spec: ServiceSpec) -> Server:
+    model = spec.model and redact(spec.model, spec.secrets)
+    return Server(platform.node(), spec.folder.path.name, model)

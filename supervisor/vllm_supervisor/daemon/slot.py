@@ -18,8 +18,8 @@ from vllm_supervisor.core.machine.events import (
     Wait,
     Wake,
 )
+from vllm_supervisor.core.setup import FIRST_REVISION
 from vllm_supervisor.daemon.launch import EngineLaunch, Services
-from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.records import Symptom
 from vllm_supervisor.process import record
@@ -34,11 +34,14 @@ _REAP_TIMEOUT = 60.0
 
 class Slot:
     def __init__(
-        self, spec: ServiceSpec, services: Services, answer: Callable[[Event | BaseException], None]
+        self, new_services: Callable[[], Services], answer: Callable[[Event | BaseException], None]
     ) -> None:
-        self.services = services
-        self.launch = EngineLaunch(spec, services, 0, Launch(spec.command))
-        self._spec = spec
+        """`new_services` builds them for the setup that the slot's engine has at that time."""
+        self._new_services = new_services
+        self._services = services = new_services()
+        self._revision = FIRST_REVISION
+        self._has_checked_checkpoint = services.slot > 0
+        self.launch = EngineLaunch(services, 0, Launch(services.spec.command))
         self._answer = answer
         self._effect: asyncio.Task[Event] | None = None
 
@@ -50,11 +53,18 @@ class Slot:
             return self.launch.wake()
         if isinstance(effect, Launch):
             familiar = self.launch.watch.observations.log.familiar
-            self.launch = EngineLaunch(self._spec, self.services, number, effect, familiar)
+            self._follow_reload()
+            self.launch = EngineLaunch(self._services, number, effect, familiar)
         if before := self._effect:
             before.cancel()
         self._effect = asyncio.create_task(self._carry_out(effect, number, before))
         return self._effect.add_done_callback(self._post_answer)
+
+    def _follow_reload(self) -> None:
+        service, slot = self._services.service(), self._services.slot
+        if (revision := service.engines[slot].revision) != self._revision:
+            self._revision, self._services = revision, self._new_services()
+            self._has_checked_checkpoint = slot != service.primary_slot
 
     async def _carry_out(
         self, effect: Task, number: int, before: "asyncio.Task[Event] | None"
@@ -66,7 +76,7 @@ class Slot:
             case Launch():
                 with errors_logged("the launch failed"):
                     await self._prepare(effect, number)
-                    return await launch.run(self.services.service().history.usual_start)
+                    return await launch.run(self._services.service().history.usual_start)
                 return Faulted(number, Symptom(Reason.EXITED, "the supervisor failed to launch it"))
             case Diagnose(symptom):
                 return await launch.diagnose(symptom)
@@ -80,7 +90,7 @@ class Slot:
                 return BackoffOver(number)
 
     async def _prepare(self, effect: Launch, number: int) -> None:
-        services = self.services
+        services = self._services
         if services.proxy:
             await services.proxy.let_failover_finish()
         if effect.spare_failure:
@@ -88,7 +98,8 @@ class Slot:
         with errors_logged("could not end what an earlier supervisor left"):
             for slot in (0, 1) if number == 1 else (services.slot,):
                 await _reap_leftovers(services.state_store, slot)
-        if number == 1:
+        if not self._has_checked_checkpoint:
+            self._has_checked_checkpoint = True
             await services.diagnostics.check_checkpoint()
         # A launch can take the whole machine down, so its steps go to the disk first.
         with errors_logged("could not wait for the state and the devices"):

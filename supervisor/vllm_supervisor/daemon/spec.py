@@ -1,4 +1,4 @@
-"""Describes what the daemon was asked to supervise. It stays the same until the daemon exits."""
+"""Describes what the daemon was asked to supervise. Each reload makes a new description."""
 
 import shutil
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_supervisor.core.command import Command
+from vllm_supervisor.daemon.invocation import Invocation
 from vllm_supervisor.engines.adapter import Adapter
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.model.errors import UsageError
@@ -15,13 +16,14 @@ from vllm_supervisor.model.target import Address, Target, WireProtocol
 from vllm_supervisor.model.text import secrets_in
 from vllm_supervisor.report import systemd
 from vllm_supervisor.settings import show
-from vllm_supervisor.settings.loader import Loaded, stray_variables
+from vllm_supervisor.settings.loader import load, stray_variables
 from vllm_supervisor.storage.folder import Folder, folder_name, state_root
 from vllm_supervisor.util.client import client_cert_problem
 
 
 @dataclass(frozen=True, repr=False)
 class ServiceSpec:
+    invocation: Invocation
     settings: Settings
     config_document: Mapping[str, object]
     """The settings with their sources, as the `config` command shows them."""
@@ -33,7 +35,8 @@ class ServiceSpec:
     """Where the engine listens. It differs from the public target only behind the proxy."""
     environ: Mapping[str, str]
     """The variables that the engine gets."""
-    secrets: frozenset[str]
+    secrets: set[str]
+    """All specs of one daemon share this set, so a key stays hidden after it has been replaced."""
     installed_version: str | None
     warnings: tuple[str, ...]
     folder: Folder
@@ -64,14 +67,21 @@ class ServiceSpec:
     def shutdown_timeout(self) -> float:
         return self.adapter.shutdown_timeout(self.command)
 
+    @property
+    def config_files(self) -> tuple[str, ...]:
+        return (*filter(None, [self.settings.config]), *self.adapter.config_files(self.command))
+
     def in_slot(self, slot: int) -> "ServiceSpec":
         """The engine in the second slot has a socket of its own."""
         socket_file = self.folder.runtime_dir / "engine-2.sock" if slot else None
         return replace(self, target=replace(self.target, uds=str(socket_file))) if slot else self
 
 
-def prepare(loaded: Loaded, argv: list[str], environ: Mapping[str, str]) -> ServiceSpec:
-    _require_program(argv[0])
+def prepare(invocation: Invocation) -> ServiceSpec:
+    """This reads the config files, so it may block."""
+    argv, environ = invocation.argv, invocation.environ
+    loaded = load(invocation.flags, environ)
+    _require_program(argv[0], environ)
     settings, (adapter, command) = loaded.settings, recognise(argv, environ)
     version = adapter.installed_version(command)
     public = target = _with_overrides(adapter.target(command, environ), settings)
@@ -82,8 +92,9 @@ def prepare(loaded: Loaded, argv: list[str], environ: Mapping[str, str]) -> Serv
         _check_proxy(settings, adapter, command, public)
         private = str(folder.runtime_dir / "engine.sock")
         target = replace(public, uds=private, tls=False, client_cert=None)
-    secrets = adapter.secrets(command, environ) | _secrets_in_settings(settings, adapter)
+    secrets = _secrets_in_settings(settings, adapter) | adapter.secrets(command, environ)
     spec = ServiceSpec(
+        invocation=invocation,
         settings=settings,
         config_document=show.document(loaded, folder.path.parent, secrets),
         adapter=adapter,
@@ -105,8 +116,8 @@ def prepare(loaded: Loaded, argv: list[str], environ: Mapping[str, str]) -> Serv
     return spec
 
 
-def _require_program(program: str) -> None:
-    if shutil.which(program) is None:
+def _require_program(program: str, environ: Mapping[str, str]) -> None:
+    if shutil.which(program, path=environ.get("PATH")) is None:
         problem = "it is not executable" if Path(program).is_file() else "no such program"
         raise UsageError(f"cannot run {program}: {problem}")
 
@@ -127,9 +138,7 @@ def _check_proxy(
     settings: Settings, adapter: Adapter[Any], command: Command, public: Target
 ) -> None:
     obstacles = (
-        adapter.proxy.obstacle(command)
-        if adapter.proxy
-        else "the command is not recognisably vLLM",
+        adapter.why_no_proxy(command),
         public.protocol is WireProtocol.GRPC and "the engine serves gRPC, which is not HTTP",
         settings.observe_only and "observe-only changes no flag",
         settings.engine_url and "engine-url says that it is elsewhere",

@@ -22,6 +22,7 @@ from vllm_supervisor.util.client import Client
 
 C = TypeVar("C", bound=Command)
 Environ = Mapping[str, str]
+ARGUMENTS_REFUSED = "The arguments are refused: "
 
 
 class CheckpointSource(NamedTuple):
@@ -119,6 +120,9 @@ class Adapter(ABC, Generic[C]):
     @abstractmethod
     def prober(self, client: Client, target: Target, timeout: float) -> Prober: ...
 
+    def why_no_proxy(self, command: C) -> str | None:
+        return self.proxy.obstacle(command) if self.proxy else "this engine has no proxy"
+
     def check_rule(self, words: Sequence[str], variables: Collection[str]) -> None:
         """Raise ValueError if a site rule may not set these flags or variables."""
         return
@@ -128,6 +132,21 @@ class Adapter(ABC, Generic[C]):
         return None
 
     def model(self, command: C) -> str | None:
+        return None
+
+    def model_identity(self, command: C) -> str | None:
+        """Return a text that changes with every argument that bears on what the answers are."""
+        return None
+
+    def config_files(self, command: C) -> tuple[str, ...]:
+        return ()
+
+    def parser_command(self, command: C, environ: Environ) -> list[str] | None:
+        """Return a program that has the engine's own parser read the arguments, and does no more.
+
+        If the parser refuses them, the program prints `ARGUMENTS_REFUSED` and the reason, on one
+        line. This call may block.
+        """
         return None
 
     def installed_version(self, command: C) -> str | None:

@@ -32,29 +32,25 @@ _MIXED_MODELS = (
 
 class GpuMonitor:
     def __init__(
-        self,
-        choose: Callable[[list[str]], list[str]],
-        environ: Mapping[str, str],
-        memory_timeout: float,
-        children: Children,
-        ours: list[Counter[int]],
+        self, memory_timeout: Callable[[], float], children: Children, ours: list[Counter[int]]
     ) -> None:
-        """`choose` takes the names of the visible devices, and returns those of the engine.
-
-        The monitors of one supervisor share `ours`, and each adds its `taken` to it.
-        """
+        """The monitors of one supervisor share `ours`, and each adds its `taken` to it."""
         self.taken: Counter[int] = Counter()
         """The bytes that the engine held on each device when it was measured."""
         self._ours = ours
         ours.append(self.taken)
-        self._choose = choose
-        self._environ = environ
+        self._choose: Callable[[list[str]], list[str]] = list
+        self._environ: Mapping[str, str] = {}
         self._memory_timeout = memory_timeout
         self._children = children
         self._before: list[Device] = []
         """These are the devices as they were before the last launch, without the other engine."""
         self._known: dict[int, Device] = {}
         self._has_warned_of_order = False
+
+    def select(self, choose: Callable[[list[str]], list[str]], environ: Mapping[str, str]) -> None:
+        """`choose` takes the names of the visible devices, and returns those of the engine."""
+        self._choose, self._environ = choose, environ
 
     async def look(self, timeout: float) -> list[Device]:
         """Read the current state of the devices that the engine uses."""
@@ -86,7 +82,7 @@ class GpuMonitor:
 
         vLLM measures the free memory when it starts, and a driver can be slow to free it.
         """
-        clock, timeout = asyncio.get_running_loop().time, self._memory_timeout
+        clock, timeout = asyncio.get_running_loop().time, self._memory_timeout()
         deadline = clock() + timeout
         now = await self.look(_TIMEOUT_WHEN_IDLE)
         if held := self._still_held(now):

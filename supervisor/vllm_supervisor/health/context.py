@@ -1,4 +1,4 @@
-"""What the health checks are given by the daemon. It is the same for every launch."""
+"""What the health checks are given by the daemon. It changes only with a reload."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ class Reports(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HealthContext:
-    settings: Settings
+    current_settings: Callable[[], Settings]
     target: Target
     probe_target: Target
     """The same engine. Behind the proxy, this path works even if the socket's file is removed."""
@@ -52,3 +52,8 @@ class HealthContext:
     on_probe: Callable[[ProbeResult, float], None]
     on_probe_skipped: Callable[[], None]
     output_check: OutputCheck = field(default_factory=OutputCheck)
+
+    @property
+    def settings(self) -> Settings:
+        """A reload can change them while the engine runs."""
+        return self.current_settings()

@@ -52,12 +52,18 @@ class HealthMonitor:
         self._environ = environ
         self._reports = reports
         self._judge = ProbeVerdict(context.listens_only_when_ready)
-        self._hang_timeout = context.settings.hang_timeout
-        self._look_every = min(1.0, self._hang_timeout / 8)
         self._detector: HangDetector | None = None
         self._stalls = StallDetector(precision=2 * self._look_every)
         self._probe_now = asyncio.Event()
         self._reported_problem = ""
+
+    @property
+    def _hang_timeout(self) -> float:
+        return self._context.settings.hang_timeout
+
+    @property
+    def _look_every(self) -> float:
+        return min(1.0, self._hang_timeout / 8)
 
     async def until_fault(self, shim: int) -> Symptom:
         return await first_of(
@@ -81,6 +87,7 @@ class HealthMonitor:
             while True:
                 self._probe_now.clear()
                 if self._detector is None:
+                    self._prober.timeout = self._hang_timeout
                     cap = self._context.settings.max_hang_timeout
                     self._detector = HangDetector(self._hang_timeout, cap, self._prober.engine)
                     self._detector.begin_earlier(self._pacer.take_stall())
@@ -222,8 +229,9 @@ class HealthMonitor:
             detector.see_compile_caches(stamp)
 
     async def _check_output(self) -> NoReturn:
-        settings, judge, prober = self._context.settings, self._context.output_check, self._prober
+        judge, prober = self._context.output_check, self._prober
         while True:
+            settings = self._context.settings
             if not (self._context.is_serving() and prober.route_path):
                 await asyncio.sleep(settings.probe_interval)
                 continue

@@ -27,10 +27,6 @@ class ProbePacer:
         self._prober = prober
         self._meter = meter
         self._clock = asyncio.get_running_loop().time
-        # An engine that finishes its work in a long pause gets a short one. Together they make
-        # one probe-interval, so the probe after the last work comes no later than that.
-        interval = context.settings.probe_interval
-        self._long_pause, self._short_pause = 0.75 * interval, 0.25 * interval
         self._sample: Sample | None = None
         self._probes_since_sample = 0
         self._busy_at: float | None = None
@@ -55,6 +51,10 @@ class ProbePacer:
 
     async def until_probe_is_needed(self, pause: float, on_progress: Callable[[], None]) -> None:
         """Call this after each probe. It waits for `pause`, and then while there is progress."""
+        # An engine that finishes its work in a long pause gets a short one. Together they make
+        # one probe-interval, so the probe after the last work comes no later than that.
+        interval = self._context.settings.probe_interval
+        long_pause, short_pause = 0.75 * interval, 0.25 * interval
         began = looked_at = self._clock()
         self._probes_since_sample += 1
         self._busy_at = None
@@ -75,7 +75,7 @@ class ProbePacer:
             )
             if self.delivered_at > since:
                 self._sample, self._busy_at = None, self.delivered_at
-                pause = max(self._short_pause, self.delivered_at + self._long_pause - looked_at)
+                pause = max(short_pause, self.delivered_at + long_pause - looked_at)
             else:
                 before, probes = self._sample, self._probes_since_sample
                 self._sample = sample = await within(_SCRAPE_TIMEOUT, self._meter.sample())
@@ -86,12 +86,12 @@ class ProbePacer:
                 if not is_busy:
                     self._busy_at = None
                 if before is None and is_busy:  # It takes a second sample to tell.
-                    pause = self._short_pause
+                    pause = short_pause
                     continue
                 if before is None or not shows_work_for_clients(before, sample, probes):
                     return
                 self._busy_at = looked_at if is_busy else None
-                pause = self._long_pause if is_busy else self._short_pause
+                pause = long_pause if is_busy else short_pause
             on_progress()
             self._context.on_probe_skipped()
             self._observations.worked_since(bookmark)

@@ -12,6 +12,8 @@ class Prober(Protocol):
     problem: str
     """Why no probe runs the model, if none does."""
     has_answered: bool
+    timeout: float
+    """How long a request may take. It follows hang-timeout."""
 
     @property
     def route_path(self) -> str | None:

@@ -90,6 +90,19 @@ class StandbyState(Name):
     READY = "ready"
 
 
+class ReloadState(Name):
+    CHECKING = "checking"
+    SWITCHING = "switching"
+    DONE = "done"
+    REFUSED = "refused"
+    ROLLED_BACK = "rolled_back"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in {ReloadState.CHECKING, ReloadState.SWITCHING}
+
+
 class Fallback(Name):
     """Why a launch was cold although the spare is turned on."""
 
@@ -108,6 +121,7 @@ class Action(Name):
     RESTART = "restart"
     DEGRADE = "degrade"
     STOP = "stop"
+    ROLL_BACK = "roll_back"
 
 
 class Reason(Name):
@@ -176,6 +190,14 @@ class Reason(Name):
     REFUSALS_LIFTED = "refusals_lifted"
     DRILL_BEGUN = "drill_begun"
     DRILL_MISSED = "drill_missed"
+    CORDONED = "cordoned"
+    UNCORDONED = "uncordoned"
+    # These are the course of a reload.
+    RELOAD_ASKED = "reload_asked"
+    RELOADED = "reloaded"
+    SETTINGS_RELOADED = "settings_reloaded"
+    RELOAD_FAILED = "reload_failed"
+    RELOAD_CANCELLED = "reload_cancelled"
 
 
 FAULT_REASONS = frozenset(

@@ -26,6 +26,8 @@ class Definition:
     """Reads the value from its text. Without it, the field's type says how to read the value."""
     at_least: int | None = None
     is_secret: bool = False
+    is_fixed: bool = False
+    """True if a reload cannot change it."""
     names_steps: bool = False
     separators: str = ""
     """What joins the items if the YAML file has a list. Each one allows one level of lists."""
@@ -58,19 +60,25 @@ class Settings:
         "Serve the read-only routes at this HOST:PORT. The default is the engine's host, "
         "and the engine's port plus 1000.",
         values.address,
+        is_fixed=True,
     )
     state_dir: str | None = _setting(
         None,
         "Keep the history, the incidents and the control socket in this folder. The default is "
         "$STATE_DIRECTORY, or else vllm-supervisor in $XDG_STATE_HOME or in ~/.local/state.",
+        is_fixed=True,
     )
     engine_url: str | None = _setting(
-        None, "Probe the engine at this URL, if its command does not show its address.", values.url
+        None,
+        "Probe the engine at this URL, if its command does not show its address.",
+        values.url,
+        is_fixed=True,
     )
     probe_client_cert: str | None = _setting(
         None,
         "Probe with the certificate and key in this PEM file, if the engine demands a client "
         "certificate.",
+        is_fixed=True,
     )
     probe_interval: float = _duration("4s", "Wait this long between two probes of an idle engine.")
     hang_timeout: float = _duration(
@@ -118,7 +126,7 @@ class Settings:
         "15m", "If on-give-up is stay, wait this long before each new launch."
     )
     observe_only: bool = _setting(
-        False, "Only report faults. Never end a live engine, relaunch it or change a flag."
+        False, "Only report faults. Never end a live engine, relaunch it or change a flag.", is_fixed=True,
     )
     ladder: Plan = _setting(
         "smaller_graphs+sync_scheduling,piecewise_graphs,no_speculation,eager",
@@ -169,7 +177,7 @@ class Settings:
         100, "Keep this many incidents on disk for each port.", at_least=1
     )
     proxy: bool = _setting(
-        False, "Listen at the engine's address, and keep requests alive through a restart."
+        False, "Listen at the engine's address, and keep requests alive through a restart.", is_fixed=True,
     )
     max_held: int = _setting(
         1024, "Hold at most this many new requests during a restart.", at_least=0
@@ -179,6 +187,7 @@ class Settings:
         "512M",
         "Use at most this much memory for request bodies and for output that is held back.",
         values.size,
+        is_fixed=True,
     )
     resume: Literal["strict", "complete"] = _setting(
         "strict",
@@ -194,6 +203,7 @@ class Settings:
         "Keep a second, fully started engine. awake keeps it ready beside the first, and asleep "
         "keeps it in sleep mode on the same devices. This needs the proxy.",
         str.lower,
+        is_fixed=True,
     )
     standby_env: Variables = _setting(
         "none",
@@ -228,6 +238,7 @@ class Settings:
         "auto",
         "Write the log as console or json. auto means console on a terminal, and json elsewhere.",
         str.lower,
+        is_fixed=True,
     )
 
     rules: tuple[SiteRule, ...] = ()

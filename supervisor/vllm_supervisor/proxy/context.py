@@ -92,12 +92,16 @@ class ProxyContext:
         self.supervisor_id = secrets.token_hex(8)
         self.loras = Loras()
         self.wakeups: dict[PendingRequest, asyncio.Event] = {}
-        self.keep_alive_every = min(_KEEP_ALIVE_EVERY, settings.hold_timeout / 2)
-        self._forwarding = forwarding
+        self.configure(settings, forwarding)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._control: asyncio.Task[None] | None = None
         self.link.closed.set()
+
+    def configure(self, settings: Settings, forwarding: Forwarding) -> None:
+        self.dispatcher.configure(settings)
+        self.keep_alive_every = min(_KEEP_ALIVE_EVERY, settings.hold_timeout / 2)
+        self._forwarding = forwarding
 
     def headers_for(self, request: web.BaseRequest, *dropped: str) -> CIMultiDict[str]:
         """Return the headers with which a client's request goes to the engine."""

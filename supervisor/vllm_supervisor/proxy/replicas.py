@@ -18,6 +18,7 @@ from vllm_supervisor.proxy.context import ProxyContext
 from vllm_supervisor.proxy.core.failover import Model, difference
 from vllm_supervisor.proxy.core.requests import Replica
 from vllm_supervisor.proxy.upstream import BREAKS, IDENTITY_HEADER, Upstream, is_shortage
+from vllm_supervisor.util import tasks
 from vllm_supervisor.util.json_objects import parse_object
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.waiting import in_thread, within
@@ -57,11 +58,12 @@ class _Peer:
 
 
 class Replicas:
-    def __init__(self, context: ProxyContext, urls: tuple[str, ...], own: Target) -> None:
+    def __init__(self, context: ProxyContext) -> None:
         self._context = context
-        self._urls = urls
-        self._client_cert = own.client_cert
-        self._key = {"Authorization": f"Bearer {own.api_key.strip()}"} if own.api_key else {}
+        self._urls: tuple[str, ...] = ()
+        self._client_cert: tuple[str, str | None] | None = None
+        self._key: dict[str, str] = {}
+        self._watching: asyncio.Task[None] | None = None
         self._clock = asyncio.get_running_loop().time
         self._peers: dict[str, _Peer] = {}
         self._unresolved: dict[str, str] = {}
@@ -73,18 +75,35 @@ class Replicas:
     def statuses(self) -> list[ReplicaStatus]:
         return self._reported
 
-    async def watch(self) -> NoReturn:
+    def watch(self, urls: tuple[str, ...], own: Target) -> None:
+        """Call this again after a reload. Our model may differ then, so all is checked anew."""
+        self._urls, self._client_cert, self._ours = urls, own.client_cert, None
+        self._key = {"Authorization": f"Bearer {own.api_key.strip()}"} if own.api_key else {}
+        self._unresolved.clear()
+        for peer in self._peers.values():
+            peer.is_listed, peer.description = peer.is_listed and peer.url in urls, None
+        if self._watching:
+            self._watching.cancel()
+        if urls or self._watching:
+            self._tell_dispatcher()
+            self._watching = tasks.start("the check of the replicas", self._keep_checking)
+
+    async def _keep_checking(self) -> NoReturn:
         if self._tls is None and any(URL(url).scheme == "https" for url in self._urls):
             self._tls = await in_thread(self._make_tls)
         while True:
             self._context.replicas_in_doubt.clear()
             await asyncio.gather(self._describe_ours(), *map(self._resolve, self._urls))
-            await asyncio.gather(*map(self._check, list(self._peers)))
+            await asyncio.gather(*map(self._check, self._still_in_the_settings()))
             self._tell_dispatcher()
             self._report()
             await self._forget_unlisted()
             await asyncio.sleep(_SHORTEST_PAUSE)
             await within(_CHECK_EVERY, self._context.replicas_in_doubt.wait())
+
+    def _still_in_the_settings(self) -> list[str]:
+        """An address that the operator has removed no longer gets our key."""
+        return [name for name, peer in self._peers.items() if peer.url in self._urls]
 
     def _make_tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context()

@@ -125,6 +125,8 @@ class ProxyServer:
             return web.json_response({"detail": "Not Found"}, status=404)
         if kind is RouteKind.HEALTH and FORWARDED_HEADER in request.headers:
             return self._answer_replica(is_overloaded)
+        if kind is RouteKind.HEALTH and self._dispatcher.is_cordoned:
+            return web.Response(status=503)
         # A full server is not dead, and must not fail its orchestrator's liveness check.
         if kind is RouteKind.HEALTH and (is_overloaded or not is_open):
             return web.Response(status=200 if is_open else 503)
@@ -150,7 +152,8 @@ class ProxyServer:
 
     def _answer_replica(self, is_overloaded: bool) -> web.Response:
         """Tell another supervisor whether it may send requests, and who we are."""
-        is_ready = self._dispatcher.takes_forwarded_requests and not is_overloaded
+        is_closed = is_overloaded or self._dispatcher.is_cordoned
+        is_ready = self._dispatcher.takes_forwarded_requests and not is_closed
         identity = f"{self._context.supervisor_id}-{self._context.link.generation}"
         return web.Response(status=200 if is_ready else 503, headers={IDENTITY_HEADER: identity})
 

@@ -12,6 +12,7 @@ _ACTIONS = {
     "restart": "restart unchanged",
     "degrade": "restart with safer settings",
     "stop": "stop",
+    "roll_back": "go back to the last good arguments",
 }
 
 

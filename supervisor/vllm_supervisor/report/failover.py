@@ -19,6 +19,7 @@ def standby_document(store: StatusStore) -> dict[str, object]:
         "mode": service.settings.standby,
         "state": service.standby_state,
         "pid": store.engine_in(1 - service.current_slot).pid if standby else None,
+        "startup_phase": store.startup_phase_in(1 - service.current_slot) if standby else None,
         "degraded": standby.steps if standby else (),
         "problem": problem and without_prompts(redact(problem, store.hidden)),
         "failovers": store.failovers,

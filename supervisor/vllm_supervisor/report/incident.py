@@ -209,6 +209,7 @@ class IncidentRecorder:
         is_over = transition.reason in {
             Reason.STALL_ENDED,
             Reason.RESTART_ASKED,
+            Reason.RELOAD_ASKED,
             Reason.STANDBY_ENDED,
         }
         if not (transition.symptom or (is_over and transition.launch == launch)):

@@ -2,8 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
+from datetime import datetime, timezone
+from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
@@ -22,6 +24,7 @@ _ROUTINE |= {Reason.RESTART_ASKED, Reason.RETRY_WINDOW, Reason.RESUMED, Reason.R
 _ROUTINE |= {Reason.TRIAL_PASSED, Reason.GOOD_OUTPUT_SEEN, Reason.CURE_CONFIRMED}
 _ROUTINE |= {Reason.REFUSALS_LIFTED, Reason.CURE_FOUND, Reason.PINNED, Reason.UNPINNED}
 _ROUTINE |= {Reason.STANDBY_READY, Reason.STANDBY_ENDED, Reason.SWITCHED_BACK, Reason.STALL_ENDED}
+_ROUTINE |= {Reason.RELOAD_ASKED, Reason.RELOADED, Reason.SETTINGS_RELOADED, Reason.UNCORDONED}
 
 
 def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[str]) -> None:
@@ -46,6 +49,16 @@ def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[s
     )
     # asyncio would otherwise write to stderr directly, and block the loop on a stalled reader.
     logging.basicConfig(handlers=[_StandardLogHandler()], level=logging.WARNING, force=True)
+
+
+def copy_events_to(keep: Callable[[Mapping[str, object]], None]) -> None:
+    """From now on, `keep` gets each event without its secrets, and with the time in full."""
+
+    def copy(_: object, __: str, event: EventDict) -> EventDict:
+        keep({**event, "timestamp": datetime.now(timezone.utc).strftime("%FT%T.%fZ")})
+        return event
+
+    structlog.get_config()["processors"].insert(-1, copy)
 
 
 def log_transition(transition: Transition) -> None:
@@ -81,13 +94,18 @@ def _add_logger_name(_: object, __: str, event: EventDict) -> EventDict:
 
 
 def _render_text(_: object, __: str, event: EventDict) -> str:
+    return as_text(event)
+
+
+def as_text(event: Mapping[str, Any]) -> str:
+    """The event may have been read back from JSON."""
     head = f"[{event['logger']}] {event['timestamp']} {event['level'].upper():<7}"
     lines = [event.get("detail", event["event"]), *event.get("exception", "").splitlines()]
     head += " (drill)" * ("drill" in event)
     if fault := event.get("diagnosis"):
-        if event["state"] is State.FAILED:
+        if event["state"] == State.FAILED:
             lines += describe(fault)
-        elif fault["action"] is not Action.STOP or event["state"] is State.BACKOFF:
+        elif fault["action"] != Action.STOP or event["state"] == State.BACKOFF:
             lines.insert(0, f"{fault['kind']} during {fault['phase']}: {fault['root_cause']}")
     return "\n".join(f"{head} {printable(line)}" for line in lines)
 

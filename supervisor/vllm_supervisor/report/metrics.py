@@ -27,6 +27,7 @@ from vllm_supervisor.model.names import (
     Phase,
     ProbeResult,
     Reason,
+    ReloadState,
     RequestOutcome,
     SpareState,
     StandbyState,
@@ -95,6 +96,7 @@ class _StatusCollector(Collector):
             {(kind,): kind is store.last_kind for kind in FaultKind},
         )
         yield from _failover_metrics(store)
+        yield from _operator_metrics(store)
         instance = store.instance
         ratio = cost.ratio if (cost := instance.cost) else math.nan
         yield _gauge(
@@ -293,6 +295,30 @@ def _failover_metrics(store: StatusStore) -> Iterator[Metric]:
             "longest_gap_seconds",
             "The longest normal time without progress that was seen with the current steps.",
             instance.longest_gap,
+        ),
+    ):
+        yield _gauge(name, meaning, "", {(): value})
+
+
+def _operator_metrics(store: StatusStore) -> Iterator[Metric]:
+    yield _counter(
+        "reloads",
+        "The number of reloads, by outcome.",
+        "outcome",
+        {(state,): store.reloads.outcomes[state] for state in ReloadState if state.is_final},
+    )
+    for name, meaning, value in (
+        ("reloading", "The value is 1 while a reload is in progress.", store.reloads.is_running),
+        (
+            "command_differs",
+            "The value is 1 while a new supervisor would run something other than what runs now.",
+            store.command().differs,
+        ),
+        ("cordoned", "The value is 1 between `cordon` and `uncordon`.", store.is_cordoned),
+        (
+            "pause_remaining_seconds",
+            "The time until a pause ends by itself. It is NaN if there is no such pause.",
+            math.nan if store.pause_left is None else store.pause_left,
         ),
     ):
         yield _gauge(name, meaning, "", {(): value})

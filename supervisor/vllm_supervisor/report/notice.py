@@ -21,7 +21,7 @@ class Notices:
     """Makes a notice when an incident opens, and each time that its outcome changes."""
 
     def __init__(self, server: Server, unfinished: Incident | None) -> None:
-        self._server = server
+        self.server = server
         self._last_notified: tuple[str, IncidentOutcome | None] | None = None
         if unfinished and unfinished.faults:
             self._last_notified = (unfinished.id, unfinished.outcome)
@@ -31,7 +31,7 @@ class Notices:
         if not incident.faults or self._last_notified == (incident.id, incident.outcome):
             return None
         self._last_notified = (incident.id, incident.outcome)
-        return _notice(incident, self._server, serving)
+        return _notice(incident, self.server, serving)
 
 
 def _notice(incident: Incident, server: Server, serving: bool) -> dict[str, Any]:
@@ -79,7 +79,10 @@ def _text(incident: Incident, server: Server, serving: bool) -> str:
 
 
 def _headline(incident: Incident, serving: bool) -> str:
+    has_rolled_back = incident.faults[-1].diagnosis.action is Action.ROLL_BACK
     match incident.outcome:
+        case None | IncidentOutcome.RECOVERED if serving and has_rolled_back:
+            return "is serving as before, because a reload has failed"
         case None if serving and incident.faults[-1].diagnosis.action is not Action.NONE:
             return "is serving from its standby"
         case IncidentOutcome.RECOVERED if incident.timeline[-1].event == Reason.STANDBY_FAILED:

@@ -10,8 +10,10 @@ from vllm_supervisor.model.text import duration
 def outlook(service: ServiceState) -> str:
     """Return the `Next` line."""
     current, has_standby = service.current, service.standby_state is StandbyState.READY
+    if service.reload and not (service.reload.has_failed or service.is_stopping):
+        return "the new launch will take over if it starts; if not, the last good arguments stay"
     if service.active and current is not service.primary:
-        return "the standby serves until the failed engine is back"
+        return "the standby serves until the other engine is back"
     if service.active and has_standby and not (current.is_passive or current.history.rungs):
         return "if the engine fails, the standby will take over"
     return what_next(current)

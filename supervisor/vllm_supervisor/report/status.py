@@ -1,17 +1,19 @@
 """Builds the /status document, and formats it as the text of the `status` command."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
 from vllm_supervisor import __version__
+from vllm_supervisor.core.remedy.history import changes_of
 from vllm_supervisor.model.faults import FaultKind
-from vllm_supervisor.model.names import CureEvidence, RequestOutcome, SpareState
+from vllm_supervisor.model.names import CureEvidence, ReloadState, RequestOutcome, SpareState
 from vllm_supervisor.model.text import duration, printable, redact
-from vllm_supervisor.report import cure, failover
+from vllm_supervisor.report import cure, failover, reload
 from vllm_supervisor.report.diagnosis import describe
-from vllm_supervisor.report.incident import timestamp
+from vllm_supervisor.report.incident import Incident, IncidentOutcome, still_down_at, timestamp
 from vllm_supervisor.report.outlook import how_to_undo, outlook
 from vllm_supervisor.report.store import StatusStore
 
@@ -20,20 +22,31 @@ def document(store: StatusStore) -> dict[str, Any]:
     engine, latest, instance = store.engine(), store.latest, store.instance
     in_state = store.clock() - store.state_since
     return {
+        "model": store.model,
+        "port": store.port,
         "state": latest.state,
         "ready": store.ready,
+        "accepting": store.is_accepting,
+        "cordoned": store.is_cordoned,
         "since": timestamp(ago=in_state),
         "seconds_in_state": round(in_state, 1),
         "reason": latest.reason,
         "detail": redact(latest.detail, store.hidden),
         "next": outlook(store.service),
         "startup_phase": store.startup_phase,
+        "starting_seconds": round(store.starting_for, 1),
+        "usual_start_seconds": instance.history.usual_start,
         "paused": instance.paused,
+        "paused_until": None if store.pause_left is None else timestamp(ago=-store.pause_left),
         "observe_only": instance.settings.observe_only,
         "bad_output": instance.bad_output,
         "restarts": store.restarts,
+        "is_restarting": store.is_restarting,
+        "launch": instance.launch,
+        "launches": instance.launches,
         "failures_in_a_row": instance.history.failures,
         "degraded": latest.steps,
+        "next_steps": [change.name for change in changes_of(store.service.setup.history.rungs)],
         "changes": [redact(change, store.hidden) for change in instance.changes],
         "rungs": list(_rungs(store)),
         "cure": asdict(found) if (found := cure.cure_of(instance, store.hidden)) else None,
@@ -42,7 +55,10 @@ def document(store: StatusStore) -> dict[str, Any]:
         "withdrawn": [withdrawal.change.name for withdrawal in instance.history.withdrawn],
         "undo": how_to_undo(instance),
         "last_fault": asdict(store.last_fault) if store.last_fault else None,
-        "incident": store.incident,
+        "incident": next(reversed(store.incidents), None),
+        "recent_incidents": [_brief(each) for each in reversed(store.incidents.values()) if each.faults],
+        "reload": _reload(store),
+        "command": asdict(store.command()),
         "requests": {outcome: store.traffic().outcomes[outcome] for outcome in RequestOutcome}
         | {"waiting": store.traffic().held},
         "refusals": [
@@ -64,7 +80,30 @@ def document(store: StatusStore) -> dict[str, Any]:
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
         "engine_pid": engine.pid,
         "vllm_version": engine.version,
+        "supervisor_pid": os.getpid(),
         "supervisor_version": __version__,
+    }
+
+
+def _brief(incident: Incident) -> dict[str, object]:
+    is_open, (fault,) = incident.outcome in {None, IncidentOutcome.GAVE_UP}, incident.faults
+    incident = still_down_at(incident, timestamp()) if is_open else incident
+    shown = ("id", "began_at", "ended_at", "outcome", "fault_count", "drill")
+    return {name: getattr(incident, name) for name in shown} | {
+        "downtime_seconds": round(incident.downtime_seconds, 1),
+        "kind": fault.diagnosis.kind,
+        "root_cause": fault.diagnosis.root_cause,
+        "response": fault.response,
+    }
+
+
+def _reload(store: StatusStore) -> dict[str, object] | None:
+    if (latest := store.reloads.latest) is None:
+        return None
+    is_launching = latest.state is ReloadState.SWITCHING
+    return asdict(latest) | {
+        "detail": redact(latest.detail, store.hidden),
+        "startup_phase": store.startup_phase_in(store.service.primary_slot) if is_launching else None,
     }
 
 
@@ -98,14 +137,21 @@ def summary(status: Mapping[str, Any]) -> str:
 
 def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     notes = [status["startup_phase"]]
-    notes += (
-        name.replace("_", " ") for name in ("paused", "observe_only", "bad_output") if status[name]
-    )
+    flags = ("cordoned", "paused", "observe_only", "bad_output")
+    notes += (name.replace("_", " ") for name in flags if status.get(name))
     state = status["state"] + "".join(f" ({note})" for note in notes if note)
     since = datetime.fromisoformat(status["since"]).astimezone()
     yield "State", f"{state} for {duration(status['seconds_in_state'])}, since {since:%F %T %Z}"
+    if "model" in status:
+        port = f", on port {status['port']}" if status["port"] else ""
+        yield "Model", f"{status['model'] or 'not known'}{port}"
     yield "Last event", status["detail"]
     yield "Next", status["next"]
+    if status.get("cordoned"):
+        yield "Cordoned", "load balancers are told to stay away until `vllm-supervisor uncordon`"
+    if until := status.get("paused_until"):
+        yield "Paused", f"until {datetime.fromisoformat(until).astimezone():%F %T %Z}"
+    yield from reload.rows(status)
     yield "Restarts", f"{status['restarts']}"
     yield "Downtime", f"{duration(status['downtime_seconds'])} in total"
     if not status["rungs"]:

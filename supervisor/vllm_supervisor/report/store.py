@@ -3,15 +3,20 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from vllm_supervisor.core.machine.state import InstanceState
+from vllm_supervisor.core.machine.state import InstanceState, SubState
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Drill, Phase, ProbeResult, Reason, StartupPhase, State
 from vllm_supervisor.model.records import Diagnosis, ReplicaStatus, Transition
 from vllm_supervisor.proxy.core.dispatcher import Traffic
+from vllm_supervisor.report.incident import Evidence, Incident
+from vllm_supervisor.report.reload import CommandStatus, Reloads
 from vllm_supervisor.spare.stats import SpareStats
+
+_RECENT_INCIDENTS = 20
+_ENDS_OF_A_RESTART = {Reason.READY, Reason.SWITCHED_BACK, Reason.RELOAD_ASKED}
 
 
 class Histogram:
@@ -84,8 +89,14 @@ class StatusStore:
         self.step_names = step_names
         self.latest = first
         self.state_since = first.at
-        self.incident: str | None = None
-        """The id of the latest incident."""
+        self.model: str | None = None
+        self.port: int | None = None
+        self.incidents: dict[str, Incident] = {}
+        """The latest incidents by id, the oldest first, each with only its last fault."""
+        self.reloads = Reloads()
+        self.command: Callable[[], CommandStatus] = CommandStatus
+        self.holds_requests: Callable[[], bool] = bool
+        self.is_restarting = False
         self.last_fault: Diagnosis | None = None
         self.faults: Counter[tuple[FaultKind, Phase | None]] = Counter()
         self.last_kind = service.history.last_kind or FaultKind.NONE
@@ -121,6 +132,20 @@ class StatusStore:
         return self.latest.state is State.SERVING
 
     @property
+    def is_cordoned(self) -> bool:
+        return self.service.is_cordoned
+
+    @property
+    def is_accepting(self) -> bool:
+        """True if a request that comes now will be answered, even if it has to wait."""
+        return (self.ready or self.holds_requests()) and not self.is_cordoned
+
+    @property
+    def pause_left(self) -> float | None:
+        deadline = self.service.paused_until
+        return deadline and max(0.0, deadline - self.clock())
+
+    @property
     def restarts(self) -> int:
         return self.reasons[Reason.RELAUNCHED]
 
@@ -131,6 +156,10 @@ class StatusStore:
     @property
     def startup_phase(self) -> StartupPhase | None:
         return self.engine().startup_phase if self.latest.state is State.STARTING else None
+
+    def startup_phase_in(self, slot: int) -> StartupPhase | None:
+        is_starting = self.service.engines[slot].substate is SubState.STARTING
+        return self.engine_in(slot).startup_phase if is_starting else None
 
     @property
     def downtime(self) -> float:
@@ -155,6 +184,8 @@ class StatusStore:
         # This comes first, so that /readyz is right even if a later line fails.
         before, self.latest = self.latest, transition
         self._follow_drill(transition)
+        self._follow_restart(transition)
+        self.reloads.follow(transition)
         if before.state is State.SERVING:
             self._served_until = transition.at
         # A restart that an operator asked for counts as downtime only if its start fails.
@@ -167,12 +198,17 @@ class StatusStore:
             self._down_since = None
         if fault := transition.new_fault:
             self.last_fault = fault
-            if not transition.drill:
+            if not (transition.drill or transition.reason is Reason.RELOAD_FAILED):
                 self.last_kind = fault.kind
                 self.faults[fault.kind, fault.phase] += 1
         if transition.state is not before.state:
             self.state_since = transition.at
         self.reasons[transition.reason] += 1
+
+    def note_incident(self, incident: Incident) -> None:
+        faults = tuple(replace(fault, evidence=Evidence()) for fault in incident.faults[-1:])
+        self.incidents[incident.id] = replace(incident, faults=faults, timeline=())
+        self.incidents = dict(list(self.incidents.items())[-_RECENT_INCIDENTS:])
 
     def record_probe(self, outcome: ProbeResult, seconds: float) -> None:
         self.probes[outcome] += 1
@@ -192,6 +228,15 @@ class StatusStore:
             self._stalled_since = transition.at - transition.stalled_for
         elif transition.reason in {Reason.FAILED_OVER, Reason.STALL_ENDED} or not self.ready:
             self._stalled_since = None
+
+    def _follow_restart(self, transition: Transition) -> None:
+        has_failed = transition.state is State.FAILED or (
+            transition.symptom and transition.launch == self.service.primary.launch
+        )
+        if transition.reason is Reason.RESTART_ASKED:
+            self.is_restarting = True
+        elif has_failed or transition.reason in _ENDS_OF_A_RESTART:
+            self.is_restarting = False
 
     def _follow_drill(self, transition: Transition) -> None:
         if transition.reason is Reason.DRILL_BEGUN and transition.drill:

@@ -37,7 +37,10 @@ class Notifier:
             return
         lines = ["WATCHDOG=1", f"STATUS={self._status()}"]
         # We keep extending systemd's timeouts, because our own can tell slow progress from a stall.
-        lines.append("READY=1" if self._store.ready else f"EXTEND_TIMEOUT_USEC={_EXTENSION_USEC}")
+        if not self._store.ready or self._store.reloads.is_running:
+            lines.append(f"EXTEND_TIMEOUT_USEC={_EXTENSION_USEC}")
+        if self._store.ready:
+            lines.append("READY=1")
         if self._store.instance.substate.is_stopping:
             lines.append("STOPPING=1")
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -50,6 +53,10 @@ class Notifier:
             parts.append(phase.replace("_", " "))
         if store.instance.paused:
             parts.append("paused")
+        if store.is_cordoned:
+            parts.append("cordoned")
+        if store.reloads.is_running:
+            parts.append("reloading")
         if latest.steps:
             parts.append(f"degraded: {', '.join(latest.steps)}")
         if (fault := store.last_fault) and not store.ready:

@@ -14,13 +14,16 @@ _RETRY_DELAYS = (1.0, 2.0, 4.0)
 
 
 class Webhook:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str | None) -> None:
         self.failures = 0
-        self._url = url
+        self.url = url
+        """Without one, no notice is sent."""
         self._waiting: asyncio.Queue[Mapping[str, object]] = asyncio.Queue(MOST_WAITING)
         self._is_flushing = asyncio.Event()
 
     def send(self, notice: Mapping[str, object]) -> None:
+        if self.url is None:
+            return
         if self._waiting.full():
             # Drop the oldest notice, because the newest has the current state.
             self._waiting.get_nowait()
@@ -45,13 +48,15 @@ class Webhook:
 
     async def _post(self, notice: Mapping[str, object]) -> str | None:
         """Send one notice. Return None if it was delivered, and otherwise the reason why not."""
-        reply = await post_outside(self._url, notice, _TIMEOUT)
+        if (url := self.url) is None:
+            return None
+        reply = await post_outside(url, notice, _TIMEOUT)
         for delay in _RETRY_DELAYS:
             is_temporary = reply.status in {0, 408, 429} or reply.status >= 500
             if not is_temporary or (self._is_flushing.is_set() and not self._waiting.empty()):
                 break
             await asyncio.sleep(delay)
-            reply = await post_outside(self._url, notice, _TIMEOUT)
+            reply = await post_outside(url, notice, _TIMEOUT)
         return None if reply.ok else str(reply)
 
     def _finish(self, problem: str | None) -> None:

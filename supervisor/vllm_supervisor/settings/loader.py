@@ -1,5 +1,6 @@
 """Gathers the settings from flags, variables and the YAML file, and checks them."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -41,10 +42,11 @@ class Loaded(NamedTuple):
     """The settings that the operator has set, by the names of their fields."""
 
 
-def load(flags: Mapping[str, str]) -> Loaded:
+def load(flags: Mapping[str, str], environ: Mapping[str, str] = os.environ) -> Loaded:
     """Build the settings from flags, given without their prefix, and the two other sources."""
-    variables = EnvSettingsSource(_Texts, env_prefix=ENV_PREFIX, env_ignore_empty=True)()
-    given = {field: Given(text, ENV_PREFIX + field.upper()) for field, text in variables.items()}
+    source = EnvSettingsSource(_Texts, env_prefix=ENV_PREFIX)
+    source.env_vars = {name.lower(): text for name, text in environ.items() if text}
+    given = {field: Given(text, ENV_PREFIX + field.upper()) for field, text in source().items()}
     for name, value in flags.items():
         given[field_named(name, FLAG_PREFIX, "flag")] = Given(value, FLAG_PREFIX + name)
     in_file, rules = _read_file(given["config"].value) if "config" in given else ({}, ())

@@ -96,6 +96,12 @@ class SparePool:
         """While this is true, no launch waits for a spare."""
         self._last_fault: Diagnosis | None = None
 
+    def configure(self, is_on: bool, environ: Mapping[str, str]) -> None:
+        """Take the settings of a reload. The next `keep_ready` acts on them."""
+        self._is_always_on, self._environ = is_on, environ
+        if is_on and not self._is_on:
+            self._is_on, self.stats.state = True, SpareState.NONE
+
     def engine_serves(self, command: Command, start: StartMode) -> None:
         if start is not StartMode.FROM_SPARE:
             self._uncounted = None

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from vllm_supervisor.core.command import Change
 from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.core.setup import FIRST_REVISION, Setup
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.names import SITE_RULE
 from vllm_supervisor.model.settings import Settings
@@ -19,6 +20,7 @@ from vllm_supervisor.report.incident import Incident, IncidentOutcome, abandoned
 from vllm_supervisor.storage import files
 from vllm_supervisor.storage.folder import Folder
 from vllm_supervisor.storage.key import Key
+from vllm_supervisor.storage.logs import LogFiles
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.waiting import in_thread, within
 
@@ -26,6 +28,8 @@ T = TypeVar("T")
 
 _OPEN_TIMEOUT = 5.0
 _FLUSH_TIMEOUT = 2.0
+_LOG_FLUSH_TIMEOUT = 0.5
+_OPERATOR_FILE = "operator.json"
 _SAVE_SPEEDS_EVERY = 600.0
 _READ_RETRY_WAITS = (0.1, 0.3, 0.6)
 _LONGEST_TERMINATION_MESSAGE = 4000
@@ -39,27 +43,45 @@ class StoredHistory:
 
 
 @dataclass(frozen=True)
+class OperatorState:
+    """What the operator has ordered for this address, whatever the engine's arguments are."""
+
+    cordoned: bool = False
+    paused_until: float | None = None
+    """The end of a pause, in seconds since 1970."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= (self.paused_until or 0) < 10**11:
+            raise ValueError("a time is out of range")
+
+
+@dataclass(frozen=True)
 class EarlierState:
     """What the supervisor before this one left."""
 
     stored: StoredHistory
     unfinished: Incident | None
     processes: list[ProcessRecord | None]
+    operator: OperatorState
 
 
 class StateStore:
     def __init__(
-        self, folder: Folder, settings: Settings, is_valid: Callable[[Change], bool]
+        self, folder: Folder, settings: Settings, is_valid: Callable[[Change], bool], secrets: Collection[str] = (),
     ) -> None:
         self.history = History()
         self.unfinished: Incident | None = None
         self.processes: list[ProcessRecord | None] = [None, None]
         """The record of each slot."""
+        self.operator = OperatorState()
+        self.logs: LogFiles | None = None
         self.errors = 0
+        self._secrets = secrets
+        self._revision = FIRST_REVISION
         self._folder = folder
         self._settings = settings
         self._is_valid = is_valid
-        self._key: Key | None = None
+        self.key: Key | None = None
         """It is None until the folder is known to be ours."""
         self._last_error = ""
         self._saved_at = time.monotonic()
@@ -77,18 +99,32 @@ class StateStore:
             return self._report_error(error)
         if found is None:
             return self._report_error(OSError("the disk does not answer"))
-        self._key, self.history = found.stored.key, found.stored.memory
+        self.key, self.history = found.stored.key, found.stored.memory
         self.unfinished, self.processes = found.unfinished, found.processes
+        self.operator = found.operator
+        self.logs = LogFiles(self._folder, self._secrets, self._report_error)
         return None
 
-    def save_history(self, history: History) -> None:
+    def configure(self, settings: Settings, key: Key | None, setup: Setup) -> None:
+        """From now on, the stored history is that of this reload."""
+        self._settings, self._revision = settings, setup.revision
+        if self.key and key:
+            is_same = not key.changes_since(self.key)
+            self.key = key.completed_by(self.key) if is_same else key
+            self._write_history(setup.history)
+
+    def save_history(self, setup: Setup) -> None:
         """The speeds change with all traffic, so a change to them alone is seldom written."""
+        history = setup.history
         is_due = time.monotonic() - self._saved_at >= _SAVE_SPEEDS_EVERY
         compared = history if is_due else replace(history, speeds=self.history.speeds)
-        if self._key and compared != self.history and not self._settings.observe_only:
-            self.history, self._saved_at = history, time.monotonic()
-            store = partial(self._store_history, StoredHistory(self._key, history))
-            self._submit(self._folder.history.name, store)
+        if setup.revision == self._revision and compared != self.history:
+            self._write_history(history)
+
+    def save_operator(self, state: OperatorState) -> None:
+        if state != self.operator:
+            self.operator = state
+            self._write(self._folder.path / _OPERATOR_FILE, state)
 
     def save_incident(self, incident: Incident) -> None:
         self._write(self._folder.incident(incident.id), incident)
@@ -116,6 +152,17 @@ class StateStore:
             is_done, _ = await asyncio.gather(flushed, self._write_termination_message())
             if not is_done:
                 self._report_error(OSError("the disk does not answer"))
+
+    async def flush_logs(self) -> None:
+        with suppress(RuntimeError):  # No thread could be started.
+            if self.logs:
+                await in_thread(partial(self.logs.flush, _LOG_FLUSH_TIMEOUT))
+
+    def _write_history(self, history: History) -> None:
+        if self.key and not self._settings.observe_only:
+            self.history, self._saved_at = history, time.monotonic()
+            store = partial(self._store_history, StoredHistory(self.key, history))
+            self._submit(self._folder.history.name, store)
 
     async def _write_termination_message(self) -> None:
         """It goes to another file system, so it must not wait behind a stalled state folder."""
@@ -149,7 +196,8 @@ class StateStore:
                 files.write(folder.incident(unfinished.id), abandoned(unfinished))
             unfinished = None
         processes = [self._read_with_retries(path, ProcessRecord) for path in folder.processes]
-        return EarlierState(stored, unfinished, processes)
+        operator = self._read_with_retries(folder.path / _OPERATOR_FILE, OperatorState)
+        return EarlierState(stored, unfinished, processes, operator or OperatorState())
 
     def _is_known(self, change: Change) -> bool:
         return change.step == SITE_RULE or self._is_valid(change)
@@ -197,7 +245,7 @@ class StateStore:
         self._submit(path.name, partial(files.write, path, record))
 
     def _submit(self, file: str, job: Callable[[], None]) -> None:
-        if self._key:
+        if self.key:
             self._writer.submit(file, job)
 
     def _prune(self, current: str) -> None:

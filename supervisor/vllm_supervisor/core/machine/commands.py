@@ -12,6 +12,7 @@ from vllm_supervisor.core.machine.events import (
     LiftRefusalsAsked,
     PauseAsked,
     PinAsked,
+    ReloadOrdered,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
@@ -24,6 +25,7 @@ from vllm_supervisor.core.machine.state import InstanceState, SubState, Update
 from vllm_supervisor.core.remedy import pins
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.names import Reason, State
+from vllm_supervisor.model.text import duration
 
 
 def rejection_reason(instance: InstanceState, command: AdminCommand) -> str | None:
@@ -66,15 +68,27 @@ def restart(instance: InstanceState, event: RestartAsked, now: float) -> Update:
 
 
 def planned_restart(instance: InstanceState, reason: Reason, detail: str) -> Update:
+    history = instance.history.for_planned_start(instance.settings)
+    return _end_launch(replace(instance, history=history), reason, detail)
+
+
+def reload(instance: InstanceState, event: ReloadOrdered, now: float) -> Update:
+    """No trial begins here, because its failure would be blamed on the new arguments."""
+    if instance.substate.state is State.STOPPING:
+        return Update(instance, None, event.reason, event.detail)
+    return _end_launch(instance, event.reason, event.detail)
+
+
+def _end_launch(instance: InstanceState, reason: Reason, detail: str) -> Update:
     is_alive = instance.substate in {SubState.STARTING, SubState.ASLEEP, SubState.SERVING}
     effect = Terminate(drain=instance.is_serving, graceful=is_alive)
-    history = instance.history.for_planned_start(instance.settings)
-    instance = replace(instance, substate=SubState.RESTARTING, history=history, drill=None)
+    instance = replace(instance, substate=SubState.RESTARTING, drill=None)
     return Update(instance, effect, reason, detail)
 
 
 def pause(instance: InstanceState, event: PauseAsked, now: float) -> Update:
-    detail = "paused: no restart and no hang detection until `resume`"
+    limit = f", and for at most {duration(event.seconds)}" if event.seconds else ""
+    detail = f"paused: no restart and no hang detection until `resume`{limit}"
     return Update(replace(instance, paused=True), None, Reason.PAUSED, detail)
 
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from vllm_supervisor.core.command import Command
 from vllm_supervisor.model.errors import ExitCode
-from vllm_supervisor.model.names import Drill, StartupPhase
+from vllm_supervisor.model.names import Drill, Reason, StartupPhase
 from vllm_supervisor.model.records import Diagnosis, Generation, PoisonRequest, Symptom
 
 
@@ -123,8 +123,10 @@ class RestartAsked(AdminCommand):
     pass
 
 
+@dataclass(frozen=True)
 class PauseAsked(AdminCommand):
-    pass
+    seconds: float | None = None
+    """The pause ends by itself after this time."""
 
 
 class ResumeAsked(AdminCommand):
@@ -156,7 +158,7 @@ class DrillAsked(AdminCommand):
 
 @dataclass(frozen=True)
 class Order:
-    """What `core.service` asks of one engine, for the sake of the other."""
+    """What `core.service` asks of one engine, for the sake of the other or of a reload."""
 
 
 class LaunchOrdered(Order):
@@ -170,6 +172,14 @@ class WakeOrdered(Order):
 @dataclass(frozen=True)
 class EndOrdered(Order):
     why: str
+
+
+@dataclass(frozen=True)
+class ReloadOrdered(Order):
+    """End the launch, if there is one. The engine's role names the setup of the next."""
+
+    reason: Reason
+    detail: str
 
 
 Event = LaunchEvent | AdminCommand | Order | Tick | StopAsked

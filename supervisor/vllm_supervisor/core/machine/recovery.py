@@ -22,7 +22,7 @@ from vllm_supervisor.core.machine.events import (
 )
 from vllm_supervisor.core.machine.state import InstanceState, SubState, Update
 from vllm_supervisor.core.remedy import cure
-from vllm_supervisor.core.remedy.choose import choose_remedy, without_remedy
+from vllm_supervisor.core.remedy.choose import choose_remedy, roll_back, without_remedy
 from vllm_supervisor.core.remedy.plans import Failure
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.faults import Trigger
@@ -39,7 +39,7 @@ def launch(instance: InstanceState, reason: Reason, detail: str, now: float) -> 
     )
     if changes := instance.changes:
         detail += f", changed: {'; '.join(changes)}"
-    elif reason is Reason.RELAUNCHED:
+    elif reason is Reason.RELAUNCHED and not instance.role.setup:
         detail += ", with the original command"
     if history.on_trial:
         detail += f"; trying without {history.on_trial}"
@@ -97,11 +97,12 @@ def apply_remedy(instance: InstanceState, event: Diagnosed, now: float) -> Updat
         was_reset=instance.next_launch_differs,
     )
     rungs = instance.rungs_by_launch
-    remedy = (
-        without_remedy(failure)
-        if instance.role.is_secondary
-        else choose_remedy(failure, drill is not None, event.suspect, dict(rungs))
-    )
+    if instance.role.is_reloading:
+        remedy = roll_back(failure)
+    elif instance.role.is_secondary:
+        remedy = without_remedy(failure)
+    else:
+        remedy = choose_remedy(failure, drill is not None, event.suspect, dict(rungs))
     if remedy.reason is Reason.DEGRADE:
         rungs = (*rungs, (instance.launch, remedy.history.rungs[-1]))[-_RUNGS_KEPT_BY_LAUNCH:]
     instance = replace(
@@ -113,7 +114,7 @@ def apply_remedy(instance: InstanceState, event: Diagnosed, now: float) -> Updat
         rungs_by_launch=rungs,
     )
     update, detail = terminate(instance), remedy.detail
-    if instance.is_passive and not event.has_exited:
+    if instance.is_passive and not (event.has_exited or instance.role.is_reloading):
         update = Update(replace(instance, substate=SubState.OBSERVING), Observe())
         if not instance.settings.observe_only:
             detail = f"paused, so leaving the engine alone; on resume: {detail}"
@@ -143,6 +144,8 @@ def recover(instance: InstanceState, event: Terminated, now: float) -> Update:
     settings, failures = instance.settings, instance.history.failures
     if event.survivors:
         return give_up(instance, Reason.SURVIVORS, f"gave up: {describe_survivors(event)}")
+    if instance.role.setup:  # The operator has asked for this launch, and it is a different one.
+        return relaunch(instance, event, now)
     if instance.paused:
         return _stay_down(instance)
     if instance.remedy.action is Action.STOP:
@@ -171,12 +174,16 @@ def relaunch(instance: InstanceState, event: Event, now: float) -> Update:
 
 
 def launch_next(instance: InstanceState, event: Event, now: float) -> Update:
+    role = instance.role
+    instance = instance.with_setup(role.setup) if role.setup else instance
     failures, budget = instance.history.failures, instance.settings.max_restarts
-    is_counted = 0 < failures <= budget and not (instance.drill or instance.role.is_secondary)
+    is_counted = 0 < failures <= budget and not (instance.drill or role.is_secondary)
     reason = Reason.RELAUNCHED
     detail = f"restart {failures} of {budget}" if is_counted else "restarting"
     if instance.launch == 0:
         reason, detail = Reason.LAUNCHED, "launching the second engine"
+    if role.setup and not role.is_secondary:
+        detail = f"launching with the {'new' if role.is_reloading else 'last good'} arguments"
     number = instance.launches + 1
     return launch(replace(instance, launch=number, launches=number), reason, detail, now)
 

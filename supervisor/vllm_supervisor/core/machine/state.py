@@ -1,6 +1,6 @@
 """The state of one engine process and its restarts, and the result of one transition."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from vllm_supervisor.core.remedy.gap import stall_timeout
 from vllm_supervisor.core.remedy.history import History, Rung, changes_of
 from vllm_supervisor.core.remedy.plans import Failure, has_step_left
 from vllm_supervisor.core.remedy.speed import Cost
+from vllm_supervisor.core.setup import FIRST_REVISION, Setup
 from vllm_supervisor.model.names import Drill, Reason, State
 from vllm_supervisor.model.records import Diagnosis, PoisonRequest, Symptom
 from vllm_supervisor.model.settings import Settings
@@ -75,13 +76,17 @@ _PUBLIC_STATES = {
 
 
 class Role(NamedTuple):
-    """What the other engine means for this one. The defaults describe an engine that is alone."""
+    """What the service wants of this engine. The defaults describe one that is alone."""
 
     is_secondary: bool = False
     may_launch: bool = True
     may_give_up: bool = True
     sleeps: bool = False
     """True if its next launch is to be put to sleep."""
+    setup: Setup | None = None
+    """The setup of its next launch, if that is another than it has."""
+    is_reloading: bool = False
+    """True if a failed start leads back to the last good setup, and not to a remedy."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,9 @@ class InstanceState:
     command: Command
     """The operator's own command. The command of each launch is derived from it."""
     history: History = field(default_factory=History)
+    model: str = ""
+    revision: int = FIRST_REVISION
+    """These five fields are the engine's `setup`."""
     substate: SubState = SubState.STARTING
     launch: int = 1
     """The number of the current launch. It is 0 before the first."""
@@ -121,6 +129,15 @@ class InstanceState:
     spare_symptom: Symptom | None = None
     spare_failure: str | None = None
     """These two describe a failed start from the spare, until the machine has dealt with it."""
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.settings, self.command, self.history, self.model, self.revision)
+
+    def with_setup(self, setup: Setup) -> "InstanceState":
+        """Call this between two launches. All that was learned of the old setup stays with it."""
+        adopted = replace(self, **vars(setup), history_at_fault=setup.history)
+        return replace(adopted, running=(), rungs_by_launch=(), backoffs=0, bad_output=False)
 
     @property
     def is_serving(self) -> bool:

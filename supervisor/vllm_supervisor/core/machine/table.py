@@ -36,6 +36,7 @@ from vllm_supervisor.core.machine.events import (
     PinAsked,
     Progressed,
     Ready,
+    ReloadOrdered,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
@@ -69,7 +70,10 @@ _UNTIL_STOPPED: dict[type[Event], Row] = {
     UnpinAsked: Row(commands.unpin),
     LiftRefusalsAsked: Row(commands.lift_refusals),
 }
-_RESTART = Row(commands.restart, (S.RESTARTING,))
+_RESTARTS: dict[type[Event], Row] = {
+    RestartAsked: Row(commands.restart, (S.RESTARTING,)),
+    ReloadOrdered: Row(commands.reload, (S.RESTARTING,)),
+}
 _END = Row(standby.end, (S.RESTARTING,))
 _DRAIN = Row(commands.drain, (S.DRAINING,))
 _KILL = Row(commands.kill, (S.KILLING,))
@@ -82,7 +86,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         Faulted: Row(cold_retry.fail_start, (S.DIAGNOSING, S.CHECKING_SPARE)),
         FellAsleep: Row(standby.sleep, (S.ASLEEP,)),
         EndOrdered: _END,
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _DRAIN,
     },
     S.ASLEEP: {
@@ -90,21 +94,21 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         WakeOrdered: Row(standby.wake, (S.STARTING,)),
         Faulted: Row(recovery.diagnose, (S.DIAGNOSING,)),
         EndOrdered: _END,
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _KILL,
     },
     S.CHECKING_SPARE: {
         **_UNTIL_STOPPED,
         Diagnosed: Row(cold_retry.check_spare, (S.DISCARDING_SPARE, S.DIAGNOSING)),
         EndOrdered: _END,
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _KILL,
     },
     S.DISCARDING_SPARE: {
         **_UNTIL_STOPPED,
         Terminated: Row(cold_retry.launch_cold, (S.STARTING, S.DIAGNOSING)),
         EndOrdered: _END,
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _KILL,
     },
     S.SERVING: {
@@ -119,7 +123,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         EndOrdered: _END,
         DrillAsked: Row(commands.begin_drill),
         DrillMissed: Row(commands.miss_drill),
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _DRAIN,
     },
     S.DIAGNOSING: {
@@ -132,41 +136,43 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         Ready: Row(recovery.serve, (S.SERVING,)),
         Faulted: Row(recovery.end_observation, (S.TERMINATING,)),
         ResumeAsked: Row(commands.resume_recovery, (S.TERMINATING,)),
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _DRAIN,
     },
     S.TERMINATING: {
         **_UNTIL_STOPPED,
         Terminated: Row(recovery.recover, (S.STARTING, S.BACKOFF, S.PAUSED, S.DOWN, S.FAILED)),
+        ReloadOrdered: Row(commands.reload),
         StopAsked: _KILL,
     },
     S.BACKOFF: {
         **_UNTIL_STOPPED,
         BackoffOver: Row(recovery.end_backoff, (S.STARTING, S.PAUSED)),
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _STOP,
     },
     S.PAUSED: {
         **_UNTIL_STOPPED,
         ResumeAsked: Row(commands.resume_recovery, (S.TERMINATING,)),
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _STOP,
     },
     S.DOWN: {
         **_UNTIL_STOPPED,
         LaunchOrdered: Row(recovery.launch_next, (S.STARTING,)),
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _STOP,
     },
     S.RESTARTING: {
         **_UNTIL_STOPPED,
         Terminated: Row(recovery.relaunch, (S.STARTING, S.DOWN, S.FAILED)),
+        ReloadOrdered: Row(commands.reload),
         StopAsked: _DRAIN,
     },
     S.FAILED: {
         **_UNTIL_STOPPED,
         BackoffOver: Row(recovery.try_again, (S.RESTARTING,)),
-        RestartAsked: _RESTART,
+        **_RESTARTS,
         StopAsked: _STOP,
     },
     S.DRAINING: {Terminated: _STOP, StopAsked: _KILL},
@@ -201,10 +207,13 @@ class Dropped(NamedTuple):
     detail: str = ""
 
 
-def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
+def begin(
+    settings: Settings, command: Command, history: History, now: float, model: str = ""
+) -> Decision:
     role = Role(sleeps=settings.standby == "asleep")
     history = history.within(settings).for_planned_start(settings)
-    instance = InstanceState(settings, command.at_version(history.vllm_version), history, role=role)
+    command = command.at_version(history.vllm_version)
+    instance = InstanceState(settings, command, history, model, role=role)
     detail = "launching the engine as remembered" if history.rungs else "launching the engine"
     return _decision(recovery.launch(instance, Reason.LAUNCHED, detail, now), now)
 

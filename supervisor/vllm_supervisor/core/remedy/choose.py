@@ -75,6 +75,13 @@ def without_remedy(failure: Failure) -> Remedy:
     return Remedy(Action.RESTART, Reason.STANDBY_FAILED, detail, fault, failure.history)
 
 
+def roll_back(failure: Failure) -> Remedy:
+    """Answer the failed start of a reload. No step is tried, since the last good setup is sure."""
+    fault = replace(failure.command.advise(failure.diagnosis), action=Action.ROLL_BACK)
+    detail = "the new launch has failed, so the last good arguments and settings stay"
+    return Remedy(Action.ROLL_BACK, Reason.RELOAD_FAILED, detail, fault, failure.history)
+
+
 def first_action(fault: Diagnosis, command: Command, settings: Settings) -> Action:
     """Return what would be done if this were the command's first failure."""
     if fault.kind is FaultKind.NONE:

@@ -8,7 +8,8 @@ import math
 from dataclasses import replace
 
 from vllm_supervisor.core.machine.state import InstanceState, SubState
-from vllm_supervisor.core.service.state import ServiceState, TrafficSeen
+from vllm_supervisor.core.service.events import TrafficSeen
+from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.names import Phase, Reason
 from vllm_supervisor.model.records import Symptom, Transition
 

@@ -11,6 +11,16 @@ from vllm_supervisor.model.names import Action
 
 
 def role_of(service: ServiceState, slot: int, event: Event) -> Role:
+    role, reload = _beside_the_other(service, slot, event), service.reload
+    is_reloading = reload is not None and not reload.has_failed
+    wanted = reload.new if reload and is_reloading else service.setup
+    return role._replace(
+        setup=None if wanted.revision == service.engines[slot].revision else wanted,
+        is_reloading=is_reloading and not role.is_secondary,
+    )
+
+
+def _beside_the_other(service: ServiceState, slot: int, event: Event) -> Role:
     if not service.has_standby:
         return Role()
     shares_memory = service.settings.standby == "asleep"
@@ -38,9 +48,15 @@ def may_primary_launch(service: ServiceState) -> bool:
 
 
 def is_outdated(service: ServiceState) -> bool:
-    """True if the secondary lacks what the primary has: the latest steps, or a fresh start."""
-    has_old_steps = service.secondary.next_launch_differs
-    return service.is_restarting_both or (has_old_steps and not service.primary.next_launch_differs)
+    """True if the secondary lacks the latest setup or steps, or the fresh start of the primary."""
+    if service.is_restarting_both or has_old_setup(service, service.secondary_slot):
+        return True
+    return service.secondary.next_launch_differs and not service.primary.next_launch_differs
+
+
+def has_old_setup(service: ServiceState, slot: int) -> bool:
+    """Such an engine may have another model than the operator wants, so it never takes over."""
+    return service.engines[slot].revision != service.setup.revision
 
 
 def has_given_up(engine: InstanceState) -> bool:
@@ -65,6 +81,7 @@ def should_swap(service: ServiceState, is_urgent: bool = False) -> bool:
 
 def swapped(service: ServiceState, now: float) -> ServiceState:
     old, new = service.primary, service.secondary
+    new = new if new.revision == old.revision else new.with_setup(old.setup)
     history = service.history
     if has_given_up(old):  # Its failures and its steps say nothing of an engine that serves.
         history = replace(history.with_rungs(new.running), failures=0, last_exception=None)

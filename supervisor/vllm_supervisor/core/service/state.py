@@ -1,37 +1,28 @@
-"""The state of the service, and the events and effects that concern no single engine."""
+"""The state of the service."""
 
 from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.core.machine.state import InstanceState, SubState
 from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.core.service.events import TrafficSeen
+from vllm_supervisor.core.setup import Setup
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.names import StandbyState, State
 from vllm_supervisor.model.settings import Settings
 
 
 @dataclass(frozen=True)
-class TrafficSeen:
-    """What the proxy has open. With a standby this comes regularly, and so it marks the time."""
-
-    has_interrupted: bool = False
-    """True while a request is open that a fault or a stall has interrupted."""
-    busy_slots: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
-class CheckRoom:
-    """See whether a launch fits beside the active engine. The answer is RoomChecked."""
-
-
-@dataclass(frozen=True)
-class RoomChecked:
-    shortage: str | None
+class Reload:
+    old: Setup
+    new: Setup
+    has_failed: bool = False
+    """True from the failure of the new launch, or a cancellation, until the old one is launched."""
 
 
 @dataclass(frozen=True)
 class ServiceState:
     engines: tuple[InstanceState, ...]
-    """One for each slot. All of them have the primary's history."""
+    """One for each slot. Those with the primary's revision have its history."""
     primary_slot: int = 0
     active_slot: int | None = None
     active_since: float = 0.0
@@ -47,6 +38,9 @@ class ServiceState:
     """True from the operator's `restart` until the secondary's old launch is being ended."""
     needs_sleeper: bool = False
     """True if the primary's launch is to become the sleeping standby."""
+    reload: Reload | None = None
+    is_cordoned: bool = False
+    paused_until: float | None = None
     exit_code: ExitCode | None = None
     """Once this is set, the supervisor exits as soon as no engine has processes."""
 
@@ -57,6 +51,11 @@ class ServiceState:
     @property
     def history(self) -> History:
         return self.primary.history
+
+    @property
+    def setup(self) -> Setup:
+        """The last good setup. That of a reload counts only once it has started."""
+        return self.reload.old if self.reload else self.primary.setup
 
     @property
     def primary(self) -> InstanceState:
@@ -126,13 +125,12 @@ class ServiceState:
 
     def with_engine(self, slot: int, engine: InstanceState) -> "ServiceState":
         """Replace one engine. What it has learned holds for both, but only if it is the primary."""
-        history = engine.history
-        if slot != self.primary_slot:  # A gap that it has seen with the same steps counts too.
-            gap = self.history.gap if engine.next_launch_differs else history.gap
-            history = replace(self.history, gap=gap)
-        engines = (engine if index == slot else old for index, old in enumerate(self.engines))
-        shared = (replace(e, history=history, launches=engine.launches) for e in engines)
-        return replace(self, engines=tuple(shared))
+        engines = [engine if index == slot else old for index, old in enumerate(self.engines)]
+        revision, history = engines[self.primary_slot].revision, engines[self.primary_slot].history
+        if engine.revision == revision and not engine.next_launch_differs:
+            history = replace(history, gap=engine.history.gap)  # Either engine may have seen it.
+        shared = (replace(e, history=history) if e.revision == revision else e for e in engines)
+        return replace(self, engines=tuple(replace(e, launches=engine.launches) for e in shared))
 
 
 def can_take_over(engine: InstanceState) -> bool:

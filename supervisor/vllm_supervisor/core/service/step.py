@@ -23,31 +23,39 @@ from vllm_supervisor.core.machine.events import (
     LaunchEvent,
     LaunchOrdered,
     PauseAsked,
+    PinAsked,
+    ReloadOrdered,
+    ResetAsked,
     RestartAsked,
     ResumeAsked,
     Stalled,
     StopAsked,
     Terminated,
+    UnpinAsked,
     WakeOrdered,
 )
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.machine.table import Drop, Dropped
 from vllm_supervisor.core.remedy.history import History
-from vllm_supervisor.core.service import renewal, roles
-from vllm_supervisor.core.service.state import (
+from vllm_supervisor.core.service import reloading, renewal, roles
+from vllm_supervisor.core.service.events import (
+    CancelReloadAsked,
     CheckRoom,
+    CordonAsked,
+    PauseOver,
+    ReloadAsked,
     RoomChecked,
-    ServiceState,
+    ServiceEvent,
     TrafficSeen,
-    can_take_over,
-    is_waking,
 )
+from vllm_supervisor.core.service.roles import has_old_setup
+from vllm_supervisor.core.service.state import ServiceState, can_take_over, is_waking
 from vllm_supervisor.model.names import Reason, State
 from vllm_supervisor.model.records import Transition
 from vllm_supervisor.model.settings import Settings
 
-ServiceEvent = Event | TrafficSeen | RoomChecked
 _RESTART_ASKED = "the operator has asked for a restart"
+_NOT_IN_A_RELOAD = (RestartAsked, DrillAsked, ResetAsked, PinAsked, UnpinAsked)
 _WITHOUT_PROCESSES = {SubState.DOWN, SubState.STOPPED, SubState.FAILED}
 
 
@@ -59,8 +67,10 @@ class Decision(NamedTuple):
     transition: Transition | None = None
 
 
-def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
-    first, effect, transition = table.begin(settings, command, history, now)
+def begin(
+    settings: Settings, command: Command, history: History, now: float, model: str = ""
+) -> Decision:
+    first, effect, transition = table.begin(settings, command, history, now, model)
     second = replace(first, substate=SubState.DOWN, launch=0)
     engines = (first,) if settings.standby == "off" else (first, second)
     return Decision(ServiceState(engines, needs_sleeper=first.role.sleeps), 0, effect, transition)
@@ -71,7 +81,7 @@ def step(service: ServiceState, event: ServiceEvent, now: float) -> list[Decisio
     turn = _Turn(service, now)
     if dropped := turn.take(event):
         return dropped
-    while service.has_standby and turn.follow_a_rule():
+    while turn.follow_a_rule():
         pass
     return turn.finish()
 
@@ -82,9 +92,12 @@ class _Turn:
         self._now = now
         self._decisions: list[Decision] = []
         self._is_exit_new = False
+        self._has_survivors_in: int | None = None
 
     def take(self, event: ServiceEvent) -> Dropped | None:
         service = self._service
+        if service.reload and isinstance(event, _NOT_IN_A_RELOAD):
+            return Dropped(Drop.REJECTED, reloading.IN_PROGRESS)
         match event:
             case TrafficSeen():
                 self._service = renewal.with_traffic(service, event, self._now)
@@ -93,11 +106,22 @@ class _Turn:
                 return self._renew(shortage)
             case LaunchEvent(launch):
                 return self._take_news(event, launch)
-            case _ if not service.has_standby:
-                return self._send(0, event)
-            case StopAsked() | PauseAsked() | ResumeAsked():
-                return self._tell_both(event)
-            case RestartAsked() | DrillAsked():
+            case ReloadAsked():
+                return self._begin_reload(event)
+            case CancelReloadAsked():
+                return self._cancel_reload()
+            case CordonAsked(is_cordoned):
+                return self._cordon(is_cordoned)
+            case PauseOver(deadline):
+                is_due = deadline == service.paused_until and not service.is_stopping
+                return self.take(ResumeAsked()) if is_due else Dropped(Drop.IGNORED)
+            case PauseAsked() | ResumeAsked():
+                seconds = event.seconds if isinstance(event, PauseAsked) else None
+                self._service = replace(service, paused_until=seconds and self._now + seconds)
+                return self._tell_each(event)
+            case StopAsked():
+                return self._tell_each(event)
+            case RestartAsked() | DrillAsked() if service.has_standby:
                 return self._disturb(event)
         return self._send(service.primary_slot, event)
 
@@ -105,6 +129,11 @@ class _Turn:
         """Follow the first rule that applies, and return False if none does."""
         if self._service.is_stopping:
             return False
+        if self._end_reload():
+            return True
+        return self._service.has_standby and self._follow_a_rule_for_two()
+
+    def _follow_a_rule_for_two(self) -> bool:
         return self._move_requests() or self._swap() or self._end_secondary() or self._bring_up()
 
     def finish(self) -> list[Decision]:
@@ -123,9 +152,67 @@ class _Turn:
             return Dropped(Drop.LATE) if is_old else self._send(self._service.primary_slot, event)
         if isinstance(event, Terminated) and event.survivors:
             self._service = renewal.never(self._service)
+            self._has_survivors_in = launches.index(launch)
         return self._send(launches.index(launch), event)
 
-    def _tell_both(self, event: StopAsked | PauseAsked | ResumeAsked) -> Dropped | None:
+    def _cordon(self, is_cordoned: bool) -> Dropped | None:
+        self._service = service = replace(self._service, is_cordoned=is_cordoned)
+        if is_cordoned:
+            detail = "cordoned: load balancers are told to send no requests, until `uncordon`"
+            self._record(service.current_slot, Reason.CORDONED, detail)
+        else:
+            self._record(service.current_slot, Reason.UNCORDONED, "no longer cordoned")
+        return None
+
+    def _begin_reload(self, event: ReloadAsked) -> Dropped | None:
+        service = self._service
+        if why := reloading.rejection_reason(service):
+            return Dropped(Drop.REJECTED, why)
+        if reloading.must_wait(service):
+            return Dropped(Drop.REJECTED, "a fault is being diagnosed; ask again in a moment")
+        if not reloading.needs_launch(service, event):
+            self._service = reloading.with_settings(service, event.setup)
+            detail = "reloaded the settings; nothing has changed for the engine, so it runs on"
+            self._record(service.current_slot, Reason.SETTINGS_RELOADED, detail)
+            return None
+        if service.has_standby and roles.should_swap(service, is_urgent=True):
+            service = roles.swapped(service, self._now)
+        self._service = service = reloading.begun(service, event)
+        order = ReloadOrdered(Reason.RELOAD_ASKED, reloading.describe_beginning(service))
+        if service.settings.standby == "asleep" and service.secondary.substate is not SubState.DOWN:
+            self._send(service.secondary_slot, order, is_echo=True)
+        return self._send(service.primary_slot, order)
+
+    def _cancel_reload(self) -> Dropped | None:
+        service = self._service
+        if service.reload is None or service.reload.has_failed or service.is_stopping:
+            return Dropped(Drop.REJECTED, "no reload is in progress")
+        if service.primary.substate is SubState.DIAGNOSING:
+            return Dropped(Drop.REJECTED, "the new launch has failed already")
+        self._service = reloading.failed(service)
+        detail = "the reload is cancelled, so the last good arguments and settings stay"
+        return self._send(service.primary_slot, ReloadOrdered(Reason.RELOAD_CANCELLED, detail))
+
+    def _end_reload(self) -> bool:
+        service, slot = self._service, self._service.primary_slot
+        if service.reload is None:
+            return False
+        if reloading.has_started(service):
+            self._service = reloading.succeeded(service)
+            self._record(slot, Reason.RELOADED, "reloaded: the new launch has started")
+        elif reloading.is_rolled_back(service):
+            self._service = replace(service, reload=None)
+        elif self._has_survivors_in == slot:
+            self._service = reloading.abandoned(service)
+            detail = "the reload has failed, because processes of an engine cannot be ended"
+            self._record(slot, Reason.RELOAD_FAILED, detail)
+        else:
+            return False
+        return True
+
+    def _tell_each(self, event: StopAsked | PauseAsked | ResumeAsked) -> Dropped | None:
+        if not self._service.has_standby:
+            return self._send(0, event)
         first, other = self._service.current_slot, 1 - self._service.current_slot
         dropped = self._send(first, event)
         if dropped and not isinstance(event, StopAsked):
@@ -159,7 +246,7 @@ class _Turn:
     def _move_requests(self) -> bool:
         service, active = self._service, self._service.active
         slots = (service.primary_slot, service.secondary_slot)
-        others = (s for s in slots if s != service.active_slot)
+        others = (s for s in slots if not (s == service.active_slot or has_old_setup(service, s)))
         usable = (s for s in others if can_take_over(service.engines[s]))
         if (slot := next(usable, None)) is None:
             is_last_resort = active is None and service.primary.is_serving
@@ -200,6 +287,8 @@ class _Turn:
             why = "the supervisor is giving up"
         elif is_starting and not (service.primary.is_serving or is_waking(secondary)):
             why = "the other engine must start, and two cannot start at once"
+        elif is_idle and has_old_setup(service, service.secondary_slot):
+            why = "the other engine has been reloaded"
         elif is_idle and service.is_restarting_both and service.active:
             why = _RESTART_ASKED
         elif is_idle and service.primary.substate is SubState.DOWN and not service.active:
@@ -281,6 +370,8 @@ class _Turn:
             service = replace(service, active_slot=slot, active_since=self._now)
         if transition.reason in {Reason.READY, Reason.STANDBY_READY}:
             service = replace(service, needs_sleeper=False)
+        if transition.reason is Reason.RELOAD_FAILED:
+            service = reloading.failed(service)
         return renewal.after(service, slot, transition) if service.has_standby else service
 
     def _is_silent(self, slot: int, transition: Transition, is_echo: bool) -> bool:
@@ -305,11 +396,13 @@ class _Turn:
         is_own = transition.reason in _OF_THE_SERVICE or was_active
         is_of_standby = slot != service.current_slot and not is_own
         is_ready = is_of_standby and transition.reason is Reason.READY
+        engine = "new engine" if service.reload and slot == service.primary_slot else "standby"
+        has_prefix = is_of_standby and transition.reason is not Reason.RELOAD_FAILED
         return replace(
             transition,
             state=service.state,
             reason=Reason.STANDBY_READY if is_ready else transition.reason,
-            detail=f"standby: {transition.detail}" if is_of_standby else transition.detail,
+            detail=f"{engine}: {transition.detail}" if has_prefix else transition.detail,
             steps=service.current.steps,
             is_of_standby=is_of_standby,
             is_recovering=service.is_recovering,
@@ -317,7 +410,7 @@ class _Turn:
 
 
 _OF_THE_SERVICE = {Reason.RESET, Reason.PINNED, Reason.UNPINNED, Reason.REFUSALS_LIFTED}
-_OF_THE_SERVICE |= {Reason.STOPPED}
+_OF_THE_SERVICE |= {Reason.STOPPED, Reason.RELOAD_ASKED, Reason.RELOADED, Reason.RELOAD_CANCELLED}
 
 
 def _with_interrupted(service: ServiceState) -> ServiceState:

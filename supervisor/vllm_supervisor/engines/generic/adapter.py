@@ -47,8 +47,12 @@ class GenericAdapter(Adapter[GenericCommand]):
             caveats.insert(0, f"probing {target}; if it serves elsewhere, set engine-url")
         if not command.spans_nodes:
             unknown = "the command is not recognisably vLLM, so it is restarted but not rewritten"
-            caveats.insert(0, unknown)
+            caveats[:0] = filter(None, [unknown, command.wrapped_vllm_hint])
         return caveats
+
+    def why_no_proxy(self, command: GenericCommand) -> str | None:
+        hint = command.wrapped_vllm_hint
+        return "the command is not recognisably vLLM" + (f"; {hint}" if hint else "")
 
     def shutdown_timeout(self, command: GenericCommand) -> float:
         return command.hints.number(flags.SHUTDOWN_TIMEOUT) or 0

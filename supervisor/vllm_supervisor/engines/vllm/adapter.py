@@ -9,10 +9,11 @@ from dataclasses import replace
 from vllm_supervisor.engines.adapter import Adapter, CheckpointSource, Environ, PythonCommand
 from vllm_supervisor.engines.vllm import config_file, flags, installation
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
-from vllm_supervisor.engines.vllm.arguments import Arguments
+from vllm_supervisor.engines.vllm.arguments import Arguments, config_index
 from vllm_supervisor.engines.vllm.command import VllmCommand, recognise
 from vllm_supervisor.engines.vllm.devices import devices_of
 from vllm_supervisor.engines.vllm.logs import VLLM_LOGS
+from vllm_supervisor.engines.vllm.model_identity import model_identity
 from vllm_supervisor.engines.vllm.options import split
 from vllm_supervisor.engines.vllm.probes import VllmProber
 from vllm_supervisor.engines.vllm.steps import STEPS
@@ -88,6 +89,16 @@ class VllmAdapter(Adapter[VllmCommand]):
 
     def model(self, command: VllmCommand) -> str | None:
         return command.arguments.model
+
+    def model_identity(self, command: VllmCommand) -> str:
+        return model_identity(command.arguments)
+
+    def config_files(self, command: VllmCommand) -> tuple[str, ...]:
+        index = config_index(words := command.arguments.words)
+        return () if index is None else (words[index],)
+
+    def parser_command(self, command: VllmCommand, environ: Environ) -> list[str] | None:
+        return installation.parser_command(command, environ)
 
     def installed_version(self, command: VllmCommand) -> str | None:
         return installation.installed_version(command)

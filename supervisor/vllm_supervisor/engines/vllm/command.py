@@ -36,7 +36,7 @@ class VllmCommand(Command):
     program: tuple[str, ...]
     arguments: Arguments
     variables: Mapping[str, str] = field(default_factory=dict)
-    fresh_cache: str = "fresh"
+    fresh_cache: str = field(default="fresh", compare=False)
     """A folder that no compiler has used, for the step fresh_compile_cache."""
     inherited: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """The operator's own variables."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_supervisor.engines.adapter import PythonCommand
+from vllm_supervisor.engines.adapter import ARGUMENTS_REFUSED, PythonCommand
 from vllm_supervisor.engines.vllm.command import VllmCommand, basename, is_python
 from vllm_supervisor.engines.vllm.python_command import Script, as_python
 from vllm_supervisor.engines.vllm.steps import CACHES
@@ -19,6 +19,8 @@ FOOTPRINT = Footprint(
     title_prefix="VLLM::", cache_variables=tuple(CACHES), home_caches=(".cache/vllm",)
 )
 _LONGEST_HEAD = 4096
+# Run by its path, the file would see its neighbours as modules, and `requests` is one of them.
+_RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 
 
 def find_vllm() -> str:
@@ -39,6 +41,15 @@ def python_of(command: VllmCommand, environ: Mapping[str, str]) -> PythonCommand
         return None
 
     return as_python(command, find)
+
+
+def parser_command(command: VllmCommand, environ: Mapping[str, str]) -> list[str] | None:
+    """The other entry points, and vLLM-Omni, have parsers of their own."""
+    python, words = python_of(command, environ), command.arguments.words
+    if python is None or not python.subcommand or "--omni" in words:
+        return None
+    check = [str(Path(__file__).with_name("parser_check.py")), str(os.getpid()), ARGUMENTS_REFUSED]
+    return [*python.wrappers, *python.interpreter, "-c", _RUN_FILE, *check, *words]
 
 
 def installed_version(command: VllmCommand) -> str | None:

@@ -65,7 +65,7 @@ class VllmProber:
         self.has_answered = False
         self._client = client
         self._target = target
-        self._timeout = timeout
+        self.timeout = timeout
         self._model = target.served_name
         self._missing: set[str] = set()
         self._rejected_until = 0.0
@@ -124,7 +124,7 @@ class VllmProber:
         return None if reply.ok else f"/wake_up gave {reply}"
 
     async def check_health(self) -> ProbeResult | None:
-        return _death(await self._client.request("/health", self._timeout))
+        return _death(await self._client.request("/health", self.timeout))
 
     async def is_loop_alive(self) -> bool:
         """Ask /health_generate, which waits in no request queue."""
@@ -164,7 +164,7 @@ class VllmProber:
         """Ask about a checkpoint. While it scales, vLLM says so on this route as on any other."""
         if _CHECKPOINT_STATUS in self._missing and not self._is_paused:
             return None
-        timeout = self._timeout / 4  # The outcome must come well before the hang timeout.
+        timeout = self.timeout / 4  # The outcome must come well before the hang timeout.
         reply = await self._client.request(_CHECKPOINT_STATUS, timeout)
         if reply.refused:
             return ProbeResult.REFUSED
@@ -183,7 +183,7 @@ class VllmProber:
 
     async def _note_pause(self) -> ProbeResult:
         self._is_paused = True
-        return await within(self._timeout / 4, self.check_health()) or ProbeResult.ASLEEP
+        return await within(self.timeout / 4, self.check_health()) or ProbeResult.ASLEEP
 
     async def _why_not_to_ask(self, in_doubt: bool) -> ProbeResult | None:
         """A request to a sleeping engine waits for ever, or in vLLM 0.11 crashes it."""
@@ -199,7 +199,7 @@ class VllmProber:
         return None
 
     async def _discover(self) -> ProbeResult:
-        models = await self._client.request("/v1/models", self._timeout)
+        models = await self._client.request("/v1/models", self.timeout)
         self._model = _first_model(models) or self._model
         if not models.status:
             self.problem = models.problem
@@ -249,7 +249,7 @@ class VllmProber:
         self._engines, self._turn = self._engines[:rank], 0
 
     async def _shallow(self) -> ProbeResult:
-        reply = await self._client.request("/health", self._timeout)
+        reply = await self._client.request("/health", self.timeout)
         if _is_scaling(reply):
             return await self._note_pause()
         return _death(reply) or (ProbeResult.SHALLOW if reply.status else ProbeResult.UNANSWERED)
@@ -272,7 +272,7 @@ class VllmProber:
         if body is not None and self._model:
             body = {"model": self._model, **body}
         headers = {"X-data-parallel-rank": str(self._turn)} if self.engine else None
-        reply = await self._client.request(route.path, self._timeout, body, headers)
+        reply = await self._client.request(route.path, self.timeout, body, headers)
         # vLLM 0.11 sends "the model does not support this API" with status 200.
         error = reply.json().get("error")
         if reply.ok and error:
@@ -283,7 +283,7 @@ class VllmProber:
     async def _get_optional(self, path: str) -> Reply | None:
         if path in self._missing:
             return None
-        reply = await self._client.request(path, self._timeout)
+        reply = await self._client.request(path, self.timeout)
         if _is_rejection(reply):
             self._missing.add(path)
             return None

@@ -30,7 +30,7 @@ class AdmissionQueue:
         """Those of them that can reach the model, such as a WebSocket or the loading of a LoRA."""
         self.is_reserved = False
         """True while requests are held although the engine serves, so that one can run alone."""
-        self._most_held = most_held
+        self.most_held = most_held
         self._emit = emit
         self._delays: Mapping[str, float] = {}
         self._delays_from = 0.0
@@ -82,10 +82,10 @@ class AdmissionQueue:
 
     def has_room_for(self, request: PendingRequest) -> bool:
         """Interrupted requests, and those without the key, take no place from a new one."""
-        if len(self.held) < self._most_held:
+        if len(self.held) < self.most_held:
             return True
         new = sum(r.has_key and r.is_new for r in self.held)
-        return request.has_key and new < self._most_held
+        return request.has_key and new < self.most_held
 
     def hold(self, request: PendingRequest, now: float) -> None:
         insort(self.held, request, key=self._place)

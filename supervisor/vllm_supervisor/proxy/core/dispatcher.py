@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from vllm_supervisor.core.routing import Routing
-from vllm_supervisor.core.service.state import TrafficSeen
+from vllm_supervisor.core.service.events import TrafficSeen
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Reason, RequestOutcome
 from vllm_supervisor.model.records import PoisonRequest, Transition
@@ -18,7 +18,7 @@ from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.proxy.core.actions import Emit, SetTimer
 from vllm_supervisor.proxy.core.admission import AdmissionQueue
 from vllm_supervisor.proxy.core.engine_traffic import EngineTraffic
-from vllm_supervisor.proxy.core.errors import RefusalError, cannot_continue, lost_state
+from vllm_supervisor.proxy.core.errors import RefusalError, cannot_continue, lost_state, other_model
 from vllm_supervisor.proxy.core.mover import Mover
 from vllm_supervisor.proxy.core.poison import PoisonDetector
 from vllm_supervisor.proxy.core.refusals import Refusal
@@ -58,10 +58,25 @@ class Dispatcher:
         self._arrivals = itertools.count()
         self._timer_at = math.inf
 
+    def configure(self, settings: Settings) -> None:
+        """Take the settings of a reload. A request that is held keeps its deadline."""
+        self.queue.most_held = settings.max_held
+        self.mover.hang_timeout = settings.hang_timeout
+        self._hold_timeout = self._detector.longest_isolation = settings.hold_timeout
+
     @property
     def is_open(self) -> bool:
         """True while there is an endpoint."""
         return self.queue.is_open
+
+    @property
+    def is_cordoned(self) -> bool:
+        return self._routing.is_cordoned
+
+    @property
+    def holds_requests(self) -> bool:
+        """True unless a request that has no engine would be rejected."""
+        return self._routing.rejection is None
 
     @property
     def takes_forwarded_requests(self) -> bool:
@@ -91,7 +106,12 @@ class Dispatcher:
 
     def follow(self, routing: Routing, transition: Transition) -> None:
         """Take the routing that a transition has led to."""
+        has_other_model = routing.model != self._routing.model
         self._routing, endpoint, now = routing, routing.endpoint, transition.at
+        if has_other_model:
+            self.queue.refuse([r for r in self.queue.held if r.has_shown], other_model())
+            for request in self.queue.held:
+                request.model = routing.model
         self.mover.follow(routing, transition)
         try:
             self._tell_detector(transition)
@@ -233,6 +253,9 @@ class Dispatcher:
         return RefusalError(f"{why} Its last fault was {kind}.", str(kind))
 
     def _check(self, request: PendingRequest, now: float) -> None:
+        if request.has_shown and request.model != self._routing.model:
+            raise other_model()
+        request.model = self._routing.model
         self._detector.check(request, now)
         if request.is_from_replica and not self.takes_forwarded_requests:
             raise self.unavailable()
@@ -251,7 +274,7 @@ class Dispatcher:
 
     def _tell_detector(self, transition: Transition) -> None:
         detector, endpoint, now = self._detector, self._routing.endpoint, transition.at
-        if transition.reason in {Reason.RESET, Reason.REFUSALS_LIFTED}:
+        if transition.reason in {Reason.RESET, Reason.REFUSALS_LIFTED, Reason.RELOADED}:
             detector.refusals.lift()
         if transition.poison_request:
             detector.refuse(transition.poison_request, now)

@@ -25,6 +25,10 @@ def cannot_continue(why: str | None) -> RefusalError:
     return RefusalError(message, "cannot_continue")
 
 
+def other_model() -> RefusalError:
+    return cannot_continue("the server was reloaded with another model")
+
+
 def rejected_by_new_engine(status: int, answer: bytes) -> RefusalError:
     return cannot_continue(f"the new engine answered with status {status}: {message_in(answer)}")
 

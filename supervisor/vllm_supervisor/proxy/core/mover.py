@@ -22,7 +22,7 @@ class Mover:
         """The number of requests that have been sent to a replica."""
         self._queue = queue
         self._routing = routing
-        self._hang_timeout = hang_timeout
+        self.hang_timeout = hang_timeout
         self._emit = emit
         self._failover = Failover()
         self._failed_launch = 0
@@ -71,10 +71,10 @@ class Mover:
             request
             for request in self._queue.in_flight
             if request.replica and request.replica.is_bare and request.can_move
-            if now - request.waiting_since > self._hang_timeout
+            if now - request.waiting_since > self.hang_timeout
             if request.has_shown or self._has_engine  # One that has not begun may only be slow.
         ]
-        self._failover.note_ready(ready, silent, now, avoid_for=self._hang_timeout)
+        self._failover.note_ready(ready, silent, now, avoid_for=self.hang_timeout)
         self._queue.cut(silent, is_recall=False)
 
     def note_replica_failure(self, request: PendingRequest, was_taken: bool) -> None:

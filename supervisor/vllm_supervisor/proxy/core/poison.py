@@ -40,7 +40,7 @@ class PoisonDetector:
         """The result of the latest control request. It is None while that is in flight."""
         self._queue = queue
         self._suspects = suspects
-        self._longest_isolation = longest_isolation
+        self.longest_isolation = longest_isolation
         self._emit = emit
         self._now = 0.0
         self._launch = 0
@@ -143,7 +143,7 @@ class PoisonDetector:
             return
         may_refuse = isolation.is_decisive and (yield from self._others_complete(isolation))
         yield from self._until(lambda: queue.held_with(fingerprint), _WAIT_FOR_A_RETRY)
-        deadline = self._now + min(isolation.seconds, self._longest_isolation)
+        deadline = self._now + min(isolation.seconds, self.longest_isolation)
         # If its client gives up before the fault can come, the client's retry takes its place.
         while self._now < deadline and not self._is_cleared(fingerprint):
             if not (copies := queue.held_with(fingerprint)):
@@ -178,7 +178,7 @@ class PoisonDetector:
         meet, or that comes at a certain time after the launch, is not held against the suspect.
         """
         suspects, fingerprint = self._suspects, isolation.fingerprint
-        seconds = min(isolation.seconds, self._longest_isolation)
+        seconds = min(isolation.seconds, self.longest_isolation)
         has_completed = suspects.others_complete(fingerprint)
         deadline = self._now + (0 if has_completed else min(1.5 * isolation.age, seconds))
 

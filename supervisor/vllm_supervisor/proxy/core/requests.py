@@ -65,6 +65,8 @@ class PendingRequest:
     tokens: int = 0
     has_shown: bool = False
     """True once the client has received a part of the answer."""
+    model: str = ""
+    """The model that has made that part."""
     why_not_resumable: str | None = None
     is_committed: bool = False
     """True while an answer that is not a stream is being sent to the client."""
