@@ -91,8 +91,11 @@ class Search:
         return [path for path in sockets if self.port in {None, path.parent.name}]
 
 
-def ask(socket: Path, path: str, body: Mapping[str, object] | None = None) -> Reply:
-    reply = fetch(Target(WireProtocol.HTTP, Address("localhost", 80), uds=str(socket)), path, body)
+def ask(
+    socket: Path, path: str, body: Mapping[str, object] | None = None, *, timeout: float = _TIMEOUT
+) -> Reply:
+    target = Target(WireProtocol.HTTP, Address("localhost", 80), uds=str(socket))
+    reply = fetch(target, path, body, timeout=timeout)
     if reply.ok:
         return reply
     if not os.access(socket, os.W_OK):
@@ -100,11 +103,17 @@ def ask(socket: Path, path: str, body: Mapping[str, object] | None = None) -> Re
     raise NotDoneError(reply.json().get("error") or f"the request to {socket} failed: {reply}")
 
 
-def fetch(target: Target, path: str, body: Mapping[str, object] | None = None) -> Reply:
+def fetch(
+    target: Target,
+    path: str,
+    body: Mapping[str, object] | None = None,
+    *,
+    timeout: float = _TIMEOUT,
+) -> Reply:
     async def exchange() -> Reply:
         client = Client(target)
         try:
-            return await client.request(path, _TIMEOUT, body)
+            return await client.request(path, timeout, body)
         finally:
             await client.close()
 

@@ -21,6 +21,7 @@ usage: vllm-supervisor COMMAND ...
   status                             Show the engine's state, its flags and what happens next.
   incidents [ID]                     List past incidents, or print one as a bug report.
   restart                            Stop the engine and launch it again.
+  reload [-- ARGUMENTS]              Apply new arguments or settings, and go back if they fail.
   pause                              Turn off automatic restarts and hang detection.
   resume                             Turn them on again.
   reset                              Use your original flags from the next launch on, and
@@ -34,7 +35,7 @@ usage: vllm-supervisor COMMAND ...
 `vllm-supervisor COMMAND --help` explains a command. `--version` prints the version."""
 _ADMIN_COMMANDS = ("restart", "pause", "resume", "reset")
 _CLIENT_COMMANDS = ("status", "incidents", "config", "drill", "pin", "unpin", *_ADMIN_COMMANDS)
-_COMMANDS = ("serve", "run", "diagnose", "check", *_CLIENT_COMMANDS)
+_COMMANDS = ("serve", "run", "diagnose", "check", "reload", *_CLIENT_COMMANDS)
 # These are installed with vLLM. httpx and structlog would import them for features we do not use.
 _UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
 
@@ -70,6 +71,11 @@ def _dispatch(words: list[str]) -> int:
         from vllm_supervisor.cli.diagnose import check, diagnose
 
         return (diagnose if words[0] == "diagnose" else check)(words[1:])
+
+    if words[0] == "reload":
+        from vllm_supervisor.cli.reload import reload
+
+        return reload(words[1:])
 
     if words[0] not in _CLIENT_COMMANDS:
         # PID 1 ignores a signal that has no handler. Until the daemon installs its own handlers,

@@ -39,9 +39,7 @@ class Transcript:
         # A progress bar redraws one line many times. Only its last state is kept.
         if self._lines and self._lines[-1][0] == number and self._lines[-1][1][-1:] != b"\n":
             self._lines.pop()
-        if len(line) > _LONGEST_LINE:
-            # Cut at a space, because redaction would not recognise half of a secret.
-            line = line[:_LONGEST_LINE].rpartition(b" ")[0] + f"{CUT_MARK}\n".encode()
+        line = shortened(line, _LONGEST_LINE)
         (self._failed_requests if access else self._lines).append((number, line))
 
     def around(self, number: int | None) -> list[str]:
@@ -49,7 +47,18 @@ class Transcript:
         lines = sorted([*self._lines, *self._failed_requests], key=lambda entry: entry[0])
         at = next((i for i, (n, _) in enumerate(lines) if n == number), len(lines))
         chosen = lines[max(0, at - _LINES_BEFORE) : at + _LINES_AFTER + 1]
-        return [_COLOUR.sub("", line.decode(errors="replace")).rstrip() for _, line in chosen]
+        return [plain_text(line) for _, line in chosen]
+
+
+def shortened(line: bytes, longest: int) -> bytes:
+    """Cut at a space, because redaction would not recognise half of a secret."""
+    if len(line) <= longest:
+        return line
+    return line[:longest].rpartition(b" ")[0] + f"{CUT_MARK}\n".encode()
+
+
+def plain_text(line: bytes) -> str:
+    return _COLOUR.sub("", line.decode(errors="replace")).rstrip()
 
 
 class Novelty:

@@ -43,6 +43,8 @@ _NAME = re.compile(r"""['"][\w./-]{0,80}['"]""", re.ASCII)
 CUT_MARK = " ..."
 """Ends a line of which the rest was dropped."""
 _LONGEST_ARGUMENT = 2**16
+_LONGEST_LABEL = 24
+_MOST_QUOTES_READ = 200
 
 
 def secrets_in(environ: Mapping[str, str]) -> list[str]:
@@ -66,21 +68,55 @@ def without_prompts(text: str) -> str:
 
 
 def lines_without_prompts(lines: Iterable[str]) -> Iterator[str]:
+    return map(PromptFilter().clean, lines)
+
+
+class PromptFilter:
     """A prompt that was not printed by `repr` may go on over the lines that follow."""
-    open_quote = ""
-    for line in lines:
-        if open_quote:
-            open_quote = "" if _closes(open_quote, line) else open_quote
-            yield REDACTED
-        elif label := _PROMPT.search(line):
-            value, is_cut = line[label.end() :], line.endswith(CUT_MARK)
-            # In a line of source such as `f"Invalid input: "`, the quote ends a string.
-            opens = value[0] == "'" or (value[0] == '"' and not line.count('"', 0, label.end()) % 2)
-            if opens and not (is_cut or _closes(value[0], value[1:])):
-                open_quote = value[0]
-            yield line[: label.end()] + REDACTED + ("" if is_cut else _words_after(value))
-        else:
-            yield line
+
+    def __init__(self) -> None:
+        self._open_quotes: set[str] = set()
+
+    def clean(self, line: str) -> str:
+        if self._open_quotes:
+            self._open_quotes = {quote for quote in self._open_quotes if not _closes(quote, line)}
+            return REDACTED
+        if not (label := _PROMPT.search(line)):
+            return line
+        value, is_cut = line[label.end() :], line.endswith(CUT_MARK)
+        # In a line of source such as `f"Invalid input: "`, the quote ends a string.
+        opens = value[0] == "'" or (value[0] == '"' and not line.count('"', 0, label.end()) % 2)
+        if opens and not (is_cut or _closes(value[0], value[1:])):
+            self._open_quotes = {value[0]}
+        return line[: label.end()] + REDACTED + ("" if is_cut else _words_after(value))
+
+    def skip(self, quotes: Mapping[str, bool]) -> None:
+        """Account for text that was left out. `quotes` is what `last_quotes` says of that text."""
+        self._open_quotes -= quotes.keys()
+        self._open_quotes |= {quote for quote, is_open in quotes.items() if is_open}
+
+
+def last_quotes(text: str) -> dict[str, bool]:
+    """Say for each quote whether the text leaves a prompt open. A quote with no effect is left out.
+
+    This reads only the end of the text, so it is fast. The text may be cut anywhere. In doubt, a
+    prompt counts as open.
+    """
+    found = {quote: _leaves_open(quote, text) for quote in "'\"" if quote in text}
+    return {quote: is_open for quote, is_open in found.items() if is_open is not None}
+
+
+def _leaves_open(quote: str, text: str) -> bool | None:
+    at = len(text)
+    for _ in range(_MOST_QUOTES_READ):
+        if (at := text.rfind(quote, 0, at)) < 0:
+            return None
+        before = text[max(0, at - _LONGEST_LABEL) : at]
+        if before[-1:] in "=: " and (at < _LONGEST_LABEL or introduces_prompt(before)):
+            return True
+        if re.match(r"\W", text[at + 1 : at + 2]):
+            return False
+    return True
 
 
 def _closes(quote: str, text: str) -> bool:

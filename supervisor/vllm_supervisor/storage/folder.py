@@ -83,6 +83,10 @@ class Folder:
         """There is one record for each slot."""
         return self.path / "processes.json", self.path / "processes-2.json"
 
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
     @cached_property
     def runtime_dir(self) -> Path:
         """A private folder in /tmp. It is made at once, so that nobody else can take its name."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.core.command import Change, Command, StepTraits
+from vllm_supervisor.engines.generic.shell import shell_around_vllm
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.command import spans_nodes
 from vllm_supervisor.model.records import Diagnosis, SiteRule
@@ -37,6 +38,16 @@ class GenericCommand(Command):
     @property
     def spans_nodes(self) -> bool:
         return spans_nodes(self.hints)
+
+    @property
+    def wrapped_vllm_hint(self) -> str | None:
+        """Say where to put the supervisor, if this is a shell whose script starts vLLM."""
+        if (shell := shell_around_vllm(self.program)) is None:
+            return None
+        return (
+            f"to get steps and the proxy, run {shell} without the supervisor, and change "
+            "`vllm serve …` inside its script to `exec vllm-supervisor serve …`"
+        )
 
     @property
     def steps(self) -> Mapping[str, StepTraits]:
