@@ -27,9 +27,7 @@ def drill(flags: dict[str, str], words: list[str]) -> int:
     )
     parser.add_argument("--yes", "-y", action="store_true", help="Do not ask for confirmation.")
     options = parser.parse_args(words)
-    search = Search(load(flags).settings, options.port)
-    if (socket := search.socket()) is None:
-        raise search.not_found_error()
+    socket = Search(load(flags).settings, options.port).running()
     if not options.yes:
         _confirm(Drill(options.kind), socket)
 

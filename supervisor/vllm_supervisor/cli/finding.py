@@ -4,8 +4,11 @@ import argparse
 import asyncio
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
 from vllm_supervisor.admin import control_socket
@@ -17,12 +20,18 @@ from vllm_supervisor.storage.folder import state_root
 from vllm_supervisor.util.client import Client, Reply
 
 _TIMEOUT = 5.0
+_SURVEY_TIMEOUT = 2.0
+_MOST_ASKED_AT_ONCE = 32
 
 
 class NotDoneError(UsageError):
     """The command was valid, but no supervisor carried it out."""
 
     exit_code = ExitCode.GAVE_UP
+
+
+class EarlierReleaseError(NotDoneError):
+    """The running supervisor is older than this command."""
 
 
 def parser_for(command: str, description: str) -> Parser:
@@ -71,16 +80,22 @@ class Search:
             case [only]:
                 return only
             case several if self.port:
-                places = ", ".join(str(path.parent.parent) for path in several)
+                places = _with_models(several, [str(path.parent.parent) for path in several])
                 raise UsageError(
                     "several supervisors have that port; "
                     f"add --supervisor-state-dir with one of: {places}"
                 )
             case several:
-                ports = ", ".join(path.parent.name for path in several)
+                ports = _with_models(several, [path.parent.name for path in several])
                 raise UsageError(
                     f"several supervisors are running; add --port with one of: {ports}"
                 )
+
+    def running(self) -> Path:
+        """Return the socket for a command that cannot do without a supervisor."""
+        if (socket := self.socket()) is None:
+            raise self.not_found_error()
+        return socket
 
     def not_found_error(self) -> NotDoneError:
         which = f" for port {self.port}" if self.port else ""
@@ -91,13 +106,39 @@ class Search:
         return [path for path in sockets if self.port in {None, path.parent.name}]
 
 
+def _with_models(sockets: Sequence[Path], names: Sequence[str]) -> str:
+    models = (reply.json().get("model") for reply in survey(sockets))
+    pairs = zip(names, models, strict=True)
+    return ", ".join(f"{name} ({model})" if model else name for name, model in pairs)
+
+
+def survey(sockets: Sequence[Path]) -> list[Reply]:
+    """Ask all these supervisors at once, so that a frozen one does not hold up the others."""
+    with ThreadPoolExecutor(_MOST_ASKED_AT_ONCE) as pool:
+        ask_one = partial(fetch, path="/status", timeout=_SURVEY_TIMEOUT)
+        return list(pool.map(ask_one, map(target_at, sockets)))
+
+
+def state_dir_behind(socket: Path) -> Path:
+    """Ask the supervisor, because its socket may be in the runtime folder."""
+    config = fetch(target_at(socket), "/config", timeout=_SURVEY_TIMEOUT).json()
+    return Path(config.get("state_root", socket.parent.parent))
+
+
+def target_at(socket: Path) -> Target:
+    return Target(WireProtocol.HTTP, Address("localhost", 80), uds=str(socket))
+
+
 def ask(
     socket: Path, path: str, body: Mapping[str, object] | None = None, *, timeout: float = _TIMEOUT
 ) -> Reply:
-    target = Target(WireProtocol.HTTP, Address("localhost", 80), uds=str(socket))
-    reply = fetch(target, path, body, timeout=timeout)
+    reply = fetch(target_at(socket), path, body, timeout=timeout)
     if reply.ok:
         return reply
+    if reply.status == HTTPStatus.NOT_FOUND:
+        raise EarlierReleaseError(
+            "the running supervisor is of an earlier release, which does not know that command"
+        )
     if not os.access(socket, os.W_OK):
         raise NotDoneError(f"{socket} belongs to another user; run this as that user, or as root")
     raise NotDoneError(reply.json().get("error") or f"the request to {socket} failed: {reply}")

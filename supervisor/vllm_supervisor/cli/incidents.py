@@ -2,13 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from vllm_supervisor.cli.finding import NotDoneError, Search, ask, parser_for
+from vllm_supervisor.cli.output import warn
 from vllm_supervisor.model.errors import ExitCode, UsageError
 from vllm_supervisor.model.text import printable
 from vllm_supervisor.report.incident import Incident, IncidentOutcome, still_down_at, timestamp
@@ -36,7 +36,7 @@ def incidents(flags: dict[str, str], words: list[str]) -> int:
     if options.id is not None:
         _print_one(_choose(paths, options.id), paths, ongoing, options.json)
         return ExitCode.OK
-    found = list(_load_all(paths, ongoing, on_error=_warn))
+    found = list(_load_all(paths, ongoing, on_error=warn))
     problems = problems_of(found)
     if options.json:
         print(json.dumps(document(found, problems)))
@@ -74,7 +74,7 @@ def _incident_files(search: Search) -> set[Path]:
     for place in (place for root in roots for place in root.glob("*")):
         if search.port in {None, place.name} and place.is_dir():
             if not os.access(place, os.R_OK | os.X_OK):
-                _warn(f"cannot read {place}; run this as its owner, or as root")
+                warn(f"cannot read {place}; run this as its owner, or as root")
             found |= set(Folder(place).incidents())
     return found
 
@@ -111,7 +111,3 @@ def _load_all(
             yield path.parent.parent.name, _load(path, ongoing)
         except NotDoneError as error:
             on_error(str(error))
-
-
-def _warn(message: str) -> None:
-    print(f"vllm-supervisor: {printable(message)}", file=sys.stderr)

@@ -1,14 +1,16 @@
 """The entry point. A slow module is imported only when the command needs it."""
 
+import difflib
 import io
 import os
 import signal
 import sys
 from contextlib import suppress
+from pkgutil import resolve_name
 
 from vllm_supervisor import __version__
 from vllm_supervisor.model.errors import ExitCode, UsageError
-from vllm_supervisor.model.text import did_you_mean, printable, redact
+from vllm_supervisor.model.text import printable, redact
 
 _USAGE = """\
 usage: vllm-supervisor COMMAND ...
@@ -18,11 +20,17 @@ usage: vllm-supervisor COMMAND ...
   diagnose [FILE|-] [--json]         Find the cause of the failure in a saved log.
   check MODEL [--json]               Check a checkpoint without loading it.
 
-  status                             Show the engine's state, its flags and what happens next.
+  list                               Show every supervisor, with its model, port and state.
+  status [--watch]                   Show the engine's state, its flags and what happens next.
+  logs [--previous] [--follow]       Show the engine's output.
+  events [--follow]                  Show what the supervisor has seen and done.
   incidents [ID]                     List past incidents, or print one as a bug report.
-  restart                            Stop the engine and launch it again.
+  restart [--wait]                   Stop the engine and launch it again.
   reload [-- ARGUMENTS]              Apply new arguments or settings, and go back if they fail.
-  pause                              Turn off automatic restarts and hang detection.
+  stop                               Stop the engine and the supervisor, and wait for them.
+  cordon                             Tell load balancers to send no requests here.
+  uncordon                           Ask for requests again.
+  pause [--for DURATION]             Turn off automatic restarts and hang detection.
   resume                             Turn them on again.
   reset                              Use your original flags from the next launch on, and
                                      accept the requests that the proxy refuses.
@@ -33,8 +41,25 @@ usage: vllm-supervisor COMMAND ...
   config                             Show the settings, and where each value comes from.
 
 `vllm-supervisor COMMAND --help` explains a command. `--version` prints the version."""
-_ADMIN_COMMANDS = ("restart", "pause", "resume", "reset")
-_CLIENT_COMMANDS = ("status", "incidents", "config", "drill", "pin", "unpin", *_ADMIN_COMMANDS)
+# Each of these is a function in the named module. It takes our flags and the other words.
+_CLIENT_COMMANDS = {
+    "list": "listing:list_supervisors",
+    "status": "status:status",
+    "logs": "logs:logs",
+    "events": "events:events",
+    "incidents": "incidents:incidents",
+    "restart": "restart:restart",
+    "stop": "operate:stop",
+    "cordon": "operate:cordon",
+    "uncordon": "operate:uncordon",
+    "pause": "operate:pause",
+    "resume": "operate:resume",
+    "reset": "reset:reset",
+    "pin": "pin:pin",
+    "unpin": "pin:unpin",
+    "drill": "drill:drill",
+    "config": "config:config",
+}
 _COMMANDS = ("serve", "run", "diagnose", "check", "reload", *_CLIENT_COMMANDS)
 # These are installed with vLLM. httpx and structlog would import them for features we do not use.
 _UNWANTED_MODULES = ("rich", "click", "pygments", "zstandard", "brotli")
@@ -87,33 +112,28 @@ def _dispatch(words: list[str]) -> int:
 
     flags, rest = split_ours(words)
     command = rest.pop(0) if rest else ""
-    if command == "incidents":
-        from vllm_supervisor.cli.incidents import incidents
-
-        return incidents(flags, rest)
-    if command == "drill":
-        from vllm_supervisor.cli.drill import drill
-
-        return drill(flags, rest)
-    if command in {"pin", "unpin"}:
-        from vllm_supervisor.cli.pin import pin
-
-        return pin(command, flags, rest)
     if command in _CLIENT_COMMANDS:
-        from vllm_supervisor.cli.operate import admin_command, config, status
-
-        if command in _ADMIN_COMMANDS:
-            return admin_command(command, flags, rest)
-        return (status if command == "status" else config)(flags, rest)
+        code: int = resolve_name(f"{__package__}.{_CLIENT_COMMANDS[command]}")(flags, rest)
+        return code
     if command in {"serve", "run"}:
         from vllm_supervisor.cli.serve import run, serve
 
         return (serve if command == "serve" else run)(flags, rest)
+    if command == "reload":
+        raise UsageError("put the --supervisor- flags after the word reload")
     if command in _COMMANDS:
         raise UsageError(f"{command} takes no --supervisor- flags")
     if not command:
         raise UsageError(f"name a command: {', '.join(_COMMANDS)}")
-    raise UsageError(f"unknown command {command[:80]!r}{did_you_mean(command, _COMMANDS)}")
+    raise UsageError(f"unknown command {command[:80]!r}; {_hint(command[:80])}")
+
+
+def _hint(wrong: str) -> str:
+    """`reset` forgets a cure without asking, so nobody should run it on our suggestion."""
+    close = difflib.get_close_matches(wrong.lower(), _COMMANDS, n=1, cutoff=0.7)
+    if close and close != ["reset"]:
+        return f"did you mean {close[0]}?"
+    return "`vllm-supervisor --help` lists the commands"
 
 
 def _open_standard_streams() -> None:

@@ -11,7 +11,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"vllm-supervisor {command}", description=description, epilog=epilog)
         self._command = command
         self.add_argument(
-            "--json", action="store_true", help="Print the result as one JSON object."
+            "--json", action="store_true", help="Print each result as a JSON object on one line."
         )
 
     def error(self, message: str) -> NoReturn:

@@ -1,11 +1,10 @@
 """The `pin` and `unpin` commands."""
 
-import json
 from urllib.parse import quote
 
 from vllm_supervisor.cli.finding import Search, ask, parser_for
+from vllm_supervisor.cli.output import print_done
 from vllm_supervisor.model.errors import ExitCode, UsageError
-from vllm_supervisor.model.text import printable
 from vllm_supervisor.settings.loader import load
 
 _DESCRIPTIONS = {
@@ -16,16 +15,22 @@ _DESCRIPTIONS = {
 _LONGEST_NAME = 200
 
 
-def pin(command: str, flags: dict[str, str], words: list[str]) -> int:
+def pin(flags: dict[str, str], words: list[str]) -> int:
+    return _change_step("pin", flags, words)
+
+
+def unpin(flags: dict[str, str], words: list[str]) -> int:
+    return _change_step("unpin", flags, words)
+
+
+def _change_step(command: str, flags: dict[str, str], words: list[str]) -> int:
     parser = parser_for(command, _DESCRIPTIONS[command])
     parser.add_argument("step", help="The name of a step, such as eager, or site_rule:NAME.")
     options = parser.parse_args(words)
     step = _spelled_as_in_status(options.step)
     if not step.strip(".") or len(step) > _LONGEST_NAME or not step.isprintable():
         raise UsageError(f"{command}: {step[:80]!r} is not the name of a step")
-    search = Search(load(flags).settings, options.port)
-    if (socket := search.socket()) is None:
-        raise search.not_found_error()
+    socket = Search(load(flags).settings, options.port).running()
 
     cure = ask(socket, "/status").json().get("cure") or {}
     ask(socket, f"/{command}/{quote(step, safe='')}", body={})
@@ -38,7 +43,7 @@ def pin(command: str, flags: dict[str, str], words: list[str]) -> int:
         )
     if command == "unpin" and step in cure.get("steps", ()):
         done += f" It was part of the cure, so the fault may come back. `pin {step}` keeps it."
-    print(json.dumps({"command": command, "detail": done}) if options.json else printable(done))
+    print_done(command, done, options.json)
     return ExitCode.OK
 
 

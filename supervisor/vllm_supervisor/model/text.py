@@ -165,6 +165,8 @@ def fits_system_call(text: str) -> bool:
 
 def printable(text: str) -> str:
     """Escape whatever a terminal would obey instead of showing."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -40,6 +40,6 @@ def dropped_event(count: int) -> bytes:
 
 def decode_event(line: str) -> dict[str, Any] | None:
     """Return None for a line that is damaged, or that a newer release wrote."""
-    event = parse_object(line.encode()) or {}
+    event = parse_object(line) or {}
     is_whole = all(isinstance(event.get(name), str) for name in _ALWAYS_THERE)
     return event if is_whole and event.pop("version", None) == VERSION else None
