@@ -48,10 +48,11 @@ test-real-long: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm -m long --timeout 900 $(ARGS)
 
 test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
-	$(BIN)/pytest tests/deploy -n 3 --dist loadfile --timeout 600 $(ARGS)
+	$(BIN)/pytest tests/deploy tests/browser -n 3 --dist loadfile --timeout 600 $(ARGS)
 
 test-kills: $(INSTALLED)
 	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)
+	KILLS=100 $(BIN)/pytest tests/process/test_reload.py -k kill $(ARGS)
 	FAULTS=50 $(BIN)/pytest tests/proxy/test_restarts.py -k crowd -rP $(ARGS)
 
 soak: $(INSTALLED) $(CPU_INSTALLED)

@@ -340,6 +340,8 @@ async def main():
     await asyncio.Event().wait()
 
 
+if "--cannot-load" in sys.argv:
+    sys.exit("ValueError: Model architectures ['NewForCausalLM'] are not supported for now.")
 if ARGS.with_worker:  # As vLLM's do, it outlives the server.
     os.posix_spawnp("sleep", ["VLLM::Worker", "3600"], os.environ, setsid=True)
 soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

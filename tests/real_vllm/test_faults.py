@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -83,6 +84,15 @@ def test_the_dashboard_names_only_metrics_that_vllm_exports(server):
     named_there = set(re.findall(r"\bvllm:\w+", store))
     assert named_there
     assert named_there <= set(re.findall(r"^vllm:\w+", page, re.M))
+
+
+def test_a_reload_with_a_mistyped_flag_is_refused_by_vllms_own_parser(server):
+    engine, address = server.serving()["engine_pid"], ("--host=127.0.0.1", f"--port={server.port}")
+    with pytest.raises(subprocess.CalledProcessError):
+        server.command("reload", "--", broken_models.MODEL, *address, "--max-num-sequences=4")
+    status = server.serving()
+    assert (status["engine_pid"], status["reload"]["state"]) == (engine, "refused")
+    assert "--max-num-sequences" in status["reload"]["diagnosis"]["root_cause"]
 
 
 def test_forged_text_causes_no_restart(server):

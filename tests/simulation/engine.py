@@ -4,13 +4,14 @@ import asyncio
 from dataclasses import astuple, dataclass
 
 from tests.simulation.clock import forever, now
-from tests.simulation.scenario import Condition, Fault, When
+from tests.simulation.scenario import CANNOT_LOAD, Condition, Fault, When
 from vllm_supervisor.health.core.progress import Decoding, EngineSample, Sample
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.records import Usage
 
 _TOKENS_PER_CHUNK = 16
 _SECONDS_PER_CHUNK = 0.25
+_LOAD_FAULT = Fault(FaultKind.INVALID_CONFIG, When.START, 3)
 _SPARE_FAULT = Fault(FaultKind.ENGINE_CRASH, When.START, 0.5)
 
 
@@ -49,6 +50,7 @@ class Engine:
         # A replica has the faults that a request brings along, and no others.
         faults = [fault for fault in world.scenario.faults if slot is not None or fault.prompt]
         self._faults = [fault for fault in faults if not fault.is_cured_on(argv)]
+        self._faults += [_LOAD_FAULT] * (CANNOT_LOAD in argv)
         self._computes = asyncio.Event()
         self._requests, self._tasks = {}, {}
         self._tokens = 0
@@ -59,6 +61,10 @@ class Engine:
         self._set_timers(When.START)
         if from_spare and world.scenario.spare_is_broken:
             self._call_later(_SPARE_FAULT.at, self.fail, _SPARE_FAULT)
+
+    @property
+    def model(self):
+        return self.argv[2]
 
     @property
     def is_healthy(self):

@@ -2,15 +2,15 @@
 
 from tests.simulation.clock import now
 from tests.simulation.engine import speed_ratio_of
-from tests.simulation.scenario import COMMAND, HOUR, NEVER_ANSWERED_BY_A_STEP, SHOWS_STEP
+from tests.simulation.scenario import CANNOT_LOAD, COMMAND, HOUR, NEVER_ANSWERED_BY_A_STEP, SHOWS_STEP
 from vllm_supervisor.core.machine.events import SpeedMeasured
 from vllm_supervisor.core.machine.table import TABLE, Drop, Dropped
+from vllm_supervisor.core.service.events import CancelReloadAsked, ReloadAsked
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Reason, StandbyState, State
 from vllm_supervisor.report.cure import cure_of
 
-_WHAT_IS_SERVED = COMMAND[:7]
 _LARGEST_ERROR_OF_A_COST = 0.3
 _LAUNCHES = {Reason.LAUNCHED, Reason.RELAUNCHED}
 
@@ -33,7 +33,7 @@ class Invariants:
         """Each prompt that has completed, with the command line on which it did."""
         self._refused_at = {}
         self._serving_faults = []
-        self._launch_record = None
+        self._launch_record = self._launched_command = None
         self._being_ended = set()
         self._standby_faults = 0
         self._in_flight_at_faults, self._has_broken_a_replica = set(), set()
@@ -41,11 +41,17 @@ class Invariants:
         self._has_paused = False
         self._pinned = set()
         self._has_pinned = False
+        self._good_command, self._new_command = COMMAND, None
+        """The operator's last command that has started, and that of a reload in progress."""
         self.restarts = 0
         """The restarts until the cure."""
         self.is_cured = False
 
-    def supervisor_started(self):
+    def supervisor_started(self, stored_command):
+        require(stored_command == self._good_command, "the stored history is not the last good one")
+        if stored_command != COMMAND:
+            self._pinned.clear()
+        self._good_command, self._new_command = COMMAND, None
         self._refused_at.clear()
         self._has_served = False
 
@@ -56,13 +62,20 @@ class Invariants:
         self._has_pinned |= is_pinned
         (self._pinned.add if is_pinned else self._pinned.discard)(step)
 
-    def service_stepped(self, before, event, result):
+    def service_stepped(self, before, event, result, engines):
         if isinstance(result, Dropped):
             return require(result.why is not Drop.ILLEGAL, f"an illegal event: {result.detail}")
         after = result[-1].service
         if isinstance(event, SpeedMeasured):
             self._check_cost(after.primary)
-        if after.has_standby:
+        if isinstance(event, ReloadAsked) and after.reload:
+            self._new_command = event.setup.command.argv
+            if self._settings.standby == "asleep":  # The new launch needs the devices of both.
+                self.operator_asked_to_end(engines)
+            is_covered = before.standby_state is StandbyState.READY and before.active
+            if is_covered and self._settings.standby == "awake" and before.active.is_serving:
+                require(after.active, "a reload paused the clients although a standby was ready")
+        if after.has_standby or isinstance(event, ReloadAsked | CancelReloadAsked):
             return None
         old = before.primary.substate
         targets = {old, *TABLE[old][type(event)].targets}
@@ -72,12 +85,15 @@ class Invariants:
         require(transition.detail, "a decision gives no reason")
         self._has_served |= transition.state is State.SERVING
         self._check_standby(transition, engine, service)
+        self._check_reload(transition, engine, service)
         self._has_paused |= transition.reason is Reason.PAUSED
         self.restarts += transition.reason is Reason.RELAUNCHED and not self.is_cured
         if transition.reason in _LAUNCHES:
             self._launch_record = transition
+            self._launched_command = self._new_command or self._good_command
             (launched,) = (each for each in service.engines if each.launch == transition.launch)
-            require(self._pinned <= set(launched.steps), "a launch lacks a pinned step")
+            has_pins = self._pinned <= set(launched.steps)
+            require(has_pins or self._new_command, "a launch lacks a pinned step")
         if transition.reason is Reason.RESET:
             self._pinned.clear()
         if transition.reason is Reason.STEP_WITHDRAWN:
@@ -96,10 +112,12 @@ class Invariants:
             is_starting = other.ready_at is None and other.is_healthy
             require(not is_starting or other in self._being_ended, "two engines start at once")
             require(self._scenario.has_room or other.is_standing_by, "a launch has no room")
-        require(argv[:7] == _WHAT_IS_SERVED, "the model, its dtype or its context has changed")
+        wanted = self._launched_command
+        require(argv[:7] == wanted[:7], "the model, its dtype or its context has changed")
+        require((CANNOT_LOAD in argv) == (CANNOT_LOAD in wanted), "a launch has old arguments")
         for step in self._settings.forbid_steps:
             require(not SHOWS_STEP[step](argv), f"the forbidden step {step} was taken")
-        if argv != COMMAND:
+        if argv != wanted:
             require("changed:" in self._launch_record.detail, "the flags changed in silence")
             kinds = {engine.failure.fault.kind for engine in earlier if engine.failure}
             is_explained = self._has_pinned or kinds - {*NEVER_ANSWERED_BY_A_STEP}
@@ -144,6 +162,7 @@ class Invariants:
     def attempt_ended(self, request, answer):
         tokens = answer.tokens
         require(tokens == list(range(len(tokens))), f"{request.prompt} got a wrong answer")
+        require(len(answer.models) <= 1, f"{request.prompt} got an answer from two models")
         require(answer.times_sent <= 1 or not request.has_effects, "effects happened twice")
         require(answer.times_sent <= 1 or not request.needs_state, "lost state was asked for")
         if answer.has_left:
@@ -165,6 +184,8 @@ class Invariants:
             errors = traffic.outcomes["failed"] + traffic.outcomes["refused"]
             require(errors == supervisor.proxy.errors, "an error is not counted exactly once")
             require(not traffic.carried_over, "a request that has ended is still to be counted")
+        if not supervisor.exited.is_set():
+            require(supervisor.service.reload is None, "a reload has not ended")
         if not self._scenario.is_simple:
             return
         (fault,), engine = self._scenario.faults, supervisor.engine
@@ -221,13 +242,28 @@ class Invariants:
     def _check_standby(self, transition, engine, service):
         if transition.reason is Reason.STANDBY_ENDED and engine:
             self._being_ended.add(engine)
-            may_cut = engine in self._may_be_ended or not engine.has_requests
+            is_replaced = service.engines[engine.slot].revision != service.setup.revision
+            may_cut = engine in self._may_be_ended or is_replaced or not engine.has_requests
             require(may_cut, "a standby was ended while it had requests")
         if transition.reason is Reason.GAVE_UP:
             require(service.active is None, "the supervisor gave up while an engine served")
         if transition.reason is Reason.STANDBY_FAILED and self._must_recover:
             self._standby_faults += not self.is_cured
             require(self._standby_faults <= 1, "one fault crashed the standby twice")
+
+    def _check_reload(self, transition, engine, service):
+        reason = transition.reason
+        if reason in {Reason.RELOAD_ASKED, Reason.RELOAD_CANCELLED}:
+            self._being_ended.add(engine)
+        if reason is Reason.RELOADED:
+            require(engine.ready_at is not None, "a reload counts as done without a start")
+            self._good_command = self._new_command
+            self._pinned.clear()
+            self._refused_at.clear()
+        if reason in {Reason.RELOADED, Reason.RELOAD_FAILED, Reason.RELOAD_CANCELLED}:
+            self._new_command = None
+        if reason is Reason.FAILED_OVER:
+            require(engine.model == self._good_command[2], "an old model has taken over")
 
     def _check_cost(self, instance):
         if cost := instance.cost:

@@ -33,6 +33,8 @@ class Proxy:
 
     def follow(self, service, transition):
         before, self._routing = self._routing, route(self._routing, service, transition)
+        if self._routing.model != before.model:
+            self._replicas.report_to(self.dispatcher)
         self.dispatcher.follow(self._routing, transition)
         if self._routing.endpoint is before.endpoint:
             return
@@ -97,6 +99,7 @@ class Proxy:
             if request.is_stream:
                 answer.tokens.extend(token for token in tokens if token < held_from)
                 held.extend(token for token in tokens if token >= held_from)
+                answer.models |= {engine.model for token in tokens if token < held_from}
                 pending.has_shown = bool(answer.tokens)
                 pending.why_not_resumable = None if can_resume else "it is not resumable"
                 dispatcher.note_tokens(pending, len(answer.tokens) + len(held), now())
@@ -114,6 +117,7 @@ class Proxy:
         first_token = len(answer.tokens) if can_resume else 0
         if await engine.complete(request, first_token, relay, pending):
             answer.tokens.extend(held)
+            answer.models |= {engine.model for _ in held}
             if not request.is_stream:
                 answer.tokens.extend(range(request.tokens))
                 dispatcher.note_delivery(pending, now())

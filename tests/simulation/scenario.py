@@ -12,6 +12,13 @@ COMMAND = (
     *("vllm", "serve", "model", "--dtype", "bfloat16", "--max-model-len", "8192"),
     *("--async-scheduling", "--spec-tokens", "2"),
 )
+CANNOT_LOAD = "--cannot-load"
+RELOADS = {
+    "reload flags": (*COMMAND, "--enable-prefix-caching"),
+    "reload model": (*COMMAND[:2], "other-model", *COMMAND[3:]),
+    "reload broken": (*COMMAND, CANNOT_LOAD),
+    "reload original": COMMAND,
+}
 # The engine sees only its command line, so a step that writes the wrong flag cures nothing.
 SHOWS_STEP = {
     "sync_scheduling": lambda argv: "--no-async-scheduling" in argv,
@@ -142,6 +149,24 @@ class Scenario:
 
 
 def draw(seed):
+    scenario, rng = _without_reloads(seed), random.Random(f"reload {seed}")
+    if scenario.is_simple or rng.random() < 0.5:
+        return scenario
+    acts = [
+        Act(name, rng.uniform(0, rng.choice([3, 10, 100, 600])))
+        for name in rng.choices(list(RELOADS), k=rng.choice([1, 1, 2, 4]))
+    ]
+    sequels = ["kill", "stop", "cancel reload", "kill engine", "kill standby"]
+    sequels = sequels[: 3 if scenario.settings.standby == "off" else None]
+    acts += [
+        Act(rng.choice(sequels), act.at + rng.uniform(0, 2 * scenario.start_seconds))
+        for act in acts
+        if rng.random() < 0.4
+    ]
+    return replace(scenario, acts=tuple(sorted([*scenario.acts, *acts], key=lambda act: act.at)))
+
+
+def _without_reloads(seed):
     scenario, rng = _with_one_engine(seed), random.Random(f"failover {seed}")
     settings = scenario.settings
     if not settings.proxy or settings.max_restarts == 0:

@@ -11,8 +11,10 @@ from tests.simulation.scenario import COMMAND
 from tests.simulation.slot import Slot
 from vllm_supervisor.core.machine import events
 from vllm_supervisor.core.machine.table import Dropped
+from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.service import step
-from vllm_supervisor.core.service.state import CheckRoom, RoomChecked
+from vllm_supervisor.core.service.events import CheckRoom, ReloadAsked, RoomChecked
+from vllm_supervisor.core.setup import Setup
 from vllm_supervisor.engines.registry import recognise
 
 _COMMAND = recognise(COMMAND, {})[1]
@@ -24,7 +26,9 @@ class Supervisor:
     def __init__(self, world):
         self._world = world
         settings = world.scenario.settings
-        first = step.begin(settings, _COMMAND, world.history, now())
+        history = world.history if world.history_is_for == COMMAND else History()
+        first = step.begin(settings, _COMMAND, history, now(), COMMAND[2])
+        self._revision = first.service.setup.revision
         self.service = first.service
         self.slots = [Slot(world, self, number) for number in range(len(self.service.engines))]
         self.spare_ready_at = None
@@ -51,13 +55,21 @@ class Supervisor:
         if self.exited.is_set():
             return False
         result = step.step(self.service, event, now())
-        self._world.invariants.service_stepped(self.service, event, result)
+        self._world.invariants.service_stepped(self.service, event, result, self._world.engines)
         if isinstance(result, Dropped):
             return False
         self.service = result[-1].service
         for decision in result:
             self._apply(decision)
         return True
+
+    def reload(self, argv):
+        """The same command again stands for a change to the settings alone."""
+        self._revision += 1
+        old, command = self.service.setup, recognise(argv, {})[1]
+        is_same = old.command.argv == argv
+        setup = Setup(old.settings, command, History(), argv[2], self._revision)
+        self.post(ReloadAsked(setup, is_same, not is_same, self._world.scenario.has_room))
 
     def end(self):
         """The process is gone, whether it exited or was killed. The shims then end the engines."""
@@ -69,7 +81,8 @@ class Supervisor:
 
     def _apply(self, decision):
         service, number, effect, transition = decision
-        self._world.history, slot = service.history, self.slots[number]
+        stored, slot = service.setup, self.slots[number]
+        self._world.history, self._world.history_is_for = stored.history, stored.command.argv
         if transition:
             self._world.note(f"supervisor: {transition.reason}: {transition.detail}")
             self._world.invariants.transition_made(transition, slot.engine, service)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 
@@ -13,6 +14,7 @@ from vllm_supervisor.core.machine.state import InstanceState
 from vllm_supervisor.core.remedy import choose, speed
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.service import renewal
+from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.health.core.hang import HangDetector
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.settings import Settings
@@ -128,6 +130,14 @@ def let_a_suspect_leave_again(patch):
     patch.setattr(Failover, "_mark", lambda self, fingerprint, mark: None)
 
 
+def resume_on_any_model(patch):
+    patch.setattr(PendingRequest, "model", property(lambda _: ANY, lambda *_: None))
+
+
+def store_a_reload_before_it_has_started(patch):
+    patch.setattr(ServiceState, "setup", property(lambda self: self.primary.setup))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "violation"),
@@ -145,6 +155,8 @@ def let_a_suspect_leave_again(patch):
         (compare_speeds_at_any_load, "the cost is wrong"),
         (renew_a_standby_at_once, "crashed the standby twice"),
         (let_a_suspect_leave_again, "one request broke"),
+        (resume_on_any_model, "an answer from two models"),
+        (store_a_reload_before_it_has_started, "a launch has old arguments"),
     ],
 )
 def test_a_bug_is_found_and_reported_with_its_seed(bug, violation, monkeypatch):

@@ -9,11 +9,12 @@ from tests.simulation.clock import EndlessRunError, FakeClockLoop, now
 from tests.simulation.engine import Engine
 from tests.simulation.invariants import Invariants, ViolationError
 from tests.simulation.replicas import Replicas
-from tests.simulation.scenario import HOUR, Fault, When
+from tests.simulation.scenario import COMMAND, HOUR, RELOADS, Fault, When
 from tests.simulation.supervisor import Supervisor
 from vllm_supervisor.core.machine import events
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.remedy.history import History
+from vllm_supervisor.core.service.events import CancelReloadAsked
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Drill
 from vllm_supervisor.proxy.core.errors import RefusalError
@@ -24,6 +25,7 @@ _ADMIN_COMMANDS = {
     "pause": events.PauseAsked(),
     "resume": events.ResumeAsked(),
     "reset": events.ResetAsked(),
+    "cancel reload": CancelReloadAsked(),
     "lift refusals": events.LiftRefusalsAsked(),
     "crash drill": events.DrillAsked(Drill.CRASH),
     "hang drill": events.DrillAsked(Drill.HANG),
@@ -40,6 +42,7 @@ class Answer:
     """What a client has received for one attempt."""
 
     tokens: list[int] = field(default_factory=list)
+    models: set[str] = field(default_factory=set)
     error: RefusalError | None = None
     has_left: bool = False
     times_sent: int = 0
@@ -51,8 +54,8 @@ class World:
         self.rng = random.Random(scenario.seed)
         self.invariants = Invariants(scenario)
         self.timeline = []
-        self.history = History()
-        """What is stored on disk."""
+        self.history, self.history_is_for = History(), COMMAND
+        """What is stored on disk, and the command that it belongs to."""
         self.spent_faults = set()
         self.engines = []
         self.supervisor = self.replicas = None
@@ -146,7 +149,7 @@ class World:
         self._loop.call_later(period.seconds, engine.enter, None)
 
     def _start_supervisor(self):
-        self.invariants.supervisor_started()
+        self.invariants.supervisor_started(self.history_is_for)
         self.supervisor = Supervisor(self)
 
     async def _stop_supervisor(self, how):
@@ -171,6 +174,8 @@ class World:
             if act.name in _STEP_COMMANDS:
                 if self.supervisor.post(_STEP_COMMANDS[act.name](act.step)):
                     self.invariants.pin_changed(act.step, is_pinned=act.name == "pin")
+            elif act.name in RELOADS:
+                self.supervisor.reload(RELOADS[act.name])
             elif act.name in _VICTIMS:
                 self._kill_engines(_VICTIMS[act.name])
             elif act.name not in _ADMIN_COMMANDS:

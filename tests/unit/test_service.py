@@ -8,7 +8,7 @@ from vllm_supervisor.core.machine.events import Exit, Launch, Wake
 from vllm_supervisor.core.machine.table import Dropped
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.service import step
-from vllm_supervisor.core.service.state import CheckRoom, RoomChecked, TrafficSeen
+from vllm_supervisor.core.service.events import CheckRoom, RoomChecked, TrafficSeen
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.settings import Settings

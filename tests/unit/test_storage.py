@@ -9,6 +9,7 @@ import pytest
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.remedy.speed import Speeds
 from vllm_supervisor.engines.registry import recognise
+from vllm_supervisor.core.setup import Setup
 from vllm_supervisor.model.records import Generation
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.storage import store
@@ -72,7 +73,7 @@ async def test_a_change_to_the_speeds_alone_is_seldom_written(tmp_path, monkeypa
 
     async def stored_after(tokens, failures):
         speeds = Speeds((Generation(tokens, 2, 1),))
-        state.save_history(History(failures=failures, speeds=speeds))
+        state.save_history(Setup(Settings(), None, History(failures=failures, speeds=speeds)))
         await state.flush()
         return read(folder.history, store.StoredHistory).memory.speeds.original[0].tokens
 

@@ -31,6 +31,7 @@ from vllm_supervisor.core.machine.events import (
     PinAsked,
     Progressed,
     Ready,
+    ReloadOrdered,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
@@ -47,13 +48,14 @@ from vllm_supervisor.core.machine.state import Role, SubState
 from vllm_supervisor.core.machine.table import TABLE, Decision, Drop
 from vllm_supervisor.core.remedy.history import History, Rung
 from vllm_supervisor.model.faults import FaultKind
-from vllm_supervisor.model.names import Drill, State
+from vllm_supervisor.model.names import Drill, Reason, State
 from vllm_supervisor.model.records import Generation, PoisonRequest
 from vllm_supervisor.report.outlook import what_next
 
 STOP = StopAsked("SIGTERM")
 COMMANDS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked(), LiftRefusalsAsked())
 ORDERS = (LaunchOrdered(), WakeOrdered(), EndOrdered("a test asks"))
+ORDERS += (ReloadOrdered(Reason.RELOAD_ASKED, "a test asks"),)
 
 
 def every_event(launch):
@@ -222,7 +224,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         if self.run.instance.settings.observe_only and getattr(event, "from_spare", False):
             return  # This cannot happen, because such a supervisor keeps no spare.
         if event in ORDERS or isinstance(event, FellAsleep):
-            return  # These need a second engine.
+            return  # These come from the service.
         self.run.now += delay
         result = table.step(self.run.instance, event, self.run.now)
         if self.has_exited or not isinstance(result, Decision):

@@ -9,6 +9,7 @@ from vllm_supervisor.core.machine import events
 from vllm_supervisor.core.machine.state import InstanceState
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.service import step
+from vllm_supervisor.daemon.invocation import Invocation
 from vllm_supervisor.daemon.proxy import Proxy
 from vllm_supervisor.daemon.spec import prepare
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
@@ -16,11 +17,10 @@ from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Phase, Reason
 from vllm_supervisor.model.records import Symptom, plain_diagnosis
 from vllm_supervisor.model.settings import DEFINITIONS
-from vllm_supervisor.settings.loader import load
 
 
 def spec_with(folder, flags):
-    return prepare(load({"state-dir": str(folder), **flags}), ["env", "vllm", "serve", "m"], {})
+    return prepare(Invocation({"state-dir": str(folder), **flags}, ("env", "vllm", "serve", "m"), {}))
 
 
 def test_every_setting_that_is_marked_as_secret_is_hidden(tmp_path, monkeypatch):

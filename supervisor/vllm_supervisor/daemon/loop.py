@@ -171,7 +171,7 @@ class Daemon:
         spec, key, _ = self._reloader.revisions[service.setup.revision]
         if spec is self._spec:
             return
-        self._spec = spec
+        had_spare, self._spec = self._spec.has_spare, spec
         self._reloader.note_new_setup()
         with errors_logged("could not apply the settings of a reload"):
             self._state_store.configure(spec.settings, key, service.setup)
@@ -179,7 +179,7 @@ class Daemon:
             if self._proxy:
                 self._proxy.configure(spec, service)
             self._spares.configure(spec.has_spare, spec.environ)
-            if command := self._wiring.active_command():
+            if had_spare != spec.has_spare and (command := self._wiring.active_command()):
                 self._spares.keep_ready(command)
 
     def _follow_stall(self) -> None:

@@ -103,7 +103,7 @@ class Proxy:
         self._spec = spec
         forwarding = Forwarding(self._support.trusted_proxies(spec.command, spec.environ))
         self._context.configure(spec.settings, forwarding)
-        self._describe_api(service, service.primary_slot)
+        self._describe_api(service, service.current_slot)
         self.watch_replicas()
 
     def in_slot(self, command: Command, slot: int, settings: Settings) -> Command:

@@ -126,6 +126,8 @@ class Reloader:
             raise _RefusedError("the disk does not answer")
         (new, model), old, service = found, self.current, self._status.service
         old.spec.secrets.update(new.spec.secrets)
+        if pipe := next((path for path, digest in new.file_digests.items() if not digest), None):
+            raise _RefusedError(f"{pipe} is not a regular file, so it cannot be read again")
         reload_checks.refuse_fixed_changes(old.spec, new.spec)
         spec = replace(new.spec, secrets=old.spec.secrets, folder=old.spec.folder)
         is_same_model = bool(model) and model == service.setup.model
