@@ -49,6 +49,12 @@ def test_each_module_of_commands_can_be_the_first_to_be_imported(rig, command):
         ("run -- no-such-program", 2, "no such program"),
         ("status --port x", 2, "--port"),
         ("serv m", 2, "did you mean serve?"),
+        ("rset", 2, "'rset'; `vllm-supervisor --help` lists the commands"),
+        ("quit", 2, "'quit'; `vllm-supervisor --help` lists the commands"),
+        ("pause --for soon", 2, "'soon' will not do"),
+        ("status --watch --check", 2, "not allowed with"),
+        ("stop", 1, "no supervisor is running"),
+        ("logs", 1, "none has left logs"),
     ],
 )
 def test_a_mistake_gets_one_clear_line(rig, words, code, message):

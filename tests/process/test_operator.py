@@ -55,7 +55,7 @@ def test_the_port_is_asked_for_only_among_several(rig):
     second.serving()
     unsure = rig.command("pause")
     assert unsure.returncode == 2
-    assert all(str(supervisor.port) in unsure.stderr for supervisor in (first, second))
+    assert all(f"{supervisor.port} (fake)" in unsure.stderr for supervisor in (first, second))
     assert rig.command("pause", "--port", first.port).returncode == 0
     assert first.status()["paused"] is True
     assert second.status()["paused"] is False
@@ -72,8 +72,22 @@ def test_reset_works_on_the_memory_of_a_supervisor_that_has_left(rig):
     supervisor = rig.serve("--supervisor-max-restarts=0")
     assert supervisor.exit_code() == 1
     assert "the next start will have" in supervisor.event("out_of_restarts")["detail"]
-    assert rig.command("reset").returncode == 0
+    reset = rig.command("reset", "--port", rig.port)
+    assert reset.returncode == 0
+    assert f"\n  vllm-supervisor pin sync_scheduling --port {rig.port}\n" in reset.stdout
     assert rig.serve().serving()["degraded"] == []
+
+
+def test_the_commands_that_reset_prints_bring_the_steps_back(rig):
+    supervisor = rig.serve()
+    supervisor.serving()
+    assert "no steps and no pins" in rig.command("reset").stdout
+    rig.command("pin", "eager")
+    said = rig.command("reset").stdout.splitlines()
+    assert "These steps are forgotten: eager (pinned)." in said
+    assert supervisor.status()["pinned"] == []
+    assert rig.command(*said[-1].split()[1:]).returncode == 0
+    assert supervisor.status()["pinned"] == ["eager"]
 
 
 def test_an_incident_is_a_bug_report_without_secrets_or_prompts(rig):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from vllm_supervisor.cli.finding import NotDoneError, Search, ask, parser_for
 from vllm_supervisor.cli.output import print_done
 from vllm_supervisor.core.remedy.history import changes_of
+from vllm_supervisor.engines.vllm.steps import STEPS
 from vllm_supervisor.model.errors import ExitCode, UsageError
-from vllm_supervisor.model.names import SHORTER_CONTEXT
 from vllm_supervisor.settings.loader import load
 from vllm_supervisor.storage import files
 from vllm_supervisor.storage.folder import Folder
@@ -64,8 +64,9 @@ def _describe(forgotten: Forgotten, commands: Sequence[str], is_running: bool) -
     first = "" if is_running else "start the supervisor and "
     lines = [f"These steps are forgotten: {', '.join(names)}.", f"To get them back, {first}run:"]
     lines += (f"  {command}" for command in commands)
-    if SHORTER_CONTEXT in forgotten.steps:
-        lines.append(f"{SHORTER_CONTEXT} can be pinned only after a fault has given it a value.")
+    for step in forgotten.steps:
+        if step in STEPS and STEPS[step].value_type in {int, float}:
+            lines.append(f"If a fault gave {step} its value, `pin` chooses another or rejects it.")
     return lines
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import psutil
 
 from vllm_supervisor.cli.finding import fetch, target_at
+from vllm_supervisor.util.client import Reply
 
 Status = dict[str, Any]
+_TIMEOUT = 2.0
 _CREDENTIALS = struct.Struct("3i")
 
 
@@ -31,11 +33,11 @@ class Running:
 
     def status(self) -> Status | None:
         """Return None if the supervisor does not answer."""
-        reply = fetch(target_at(self.socket), "/status")
+        reply = self._ask()
         return reply.json() if reply.ok else None
 
     def is_closed(self) -> bool:
-        return fetch(target_at(self.socket), "/status").refused
+        return self._ask().refused
 
     def has_exited(self) -> bool:
         if self._process is None:
@@ -44,6 +46,9 @@ class Running:
             return not self._process.is_running() or self._process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
+
+    def _ask(self) -> Reply:
+        return fetch(target_at(self.socket), "/status", timeout=_TIMEOUT)
 
 
 def _listener(path: Path) -> psutil.Process | None:

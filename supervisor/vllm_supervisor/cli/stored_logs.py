@@ -13,7 +13,7 @@ from vllm_supervisor.cli.running import Running
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.storage.folder import SYSTEM_ROOT, Folder
 
-_POLL_INTERVAL = 0.25
+_POLL_INTERVAL = 0.4
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class PromptFilter:
 def last_quotes(text: str) -> dict[str, bool]:
     """Say for each quote whether the text leaves a prompt open. A quote with no effect is left out.
 
-    This reads only the end of the text, so it is fast. The text may be cut anywhere. In doubt, a
+    This is much faster than `PromptFilter.clean`. The text may be cut anywhere, and in doubt a
     prompt counts as open.
     """
     found = {quote: _leaves_open(quote, text) for quote in "'\"" if quote in text}
@@ -107,16 +107,17 @@ def last_quotes(text: str) -> dict[str, bool]:
 
 
 def _leaves_open(quote: str, text: str) -> bool | None:
-    at = len(text)
-    for _ in range(_MOST_QUOTES_READ):
-        if (at := text.rfind(quote, 0, at)) < 0:
-            return None
+    # The text is searched backwards, for the quotes that do not stand inside a word.
+    places = re.finditer(rf"{quote}(?:(?<=\W{quote})|(?![^=: ]))", text[::-1])
+    for count, place in enumerate(places):
+        at = len(text) - place.end()
         before = text[max(0, at - _LONGEST_LABEL) : at]
-        if before[-1:] in "=: " and (at < _LONGEST_LABEL or introduces_prompt(before)):
+        may_follow_label = before[-1:] in "=: " and (at < _LONGEST_LABEL or introduces_prompt(before))
+        if may_follow_label or count == _MOST_QUOTES_READ:
             return True
         if re.match(r"\W", text[at + 1 : at + 2]):
             return False
-    return True
+    return None
 
 
 def _closes(quote: str, text: str) -> bool:

@@ -31,11 +31,9 @@ def encode_event(event: Mapping[str, object]) -> bytes:
     return f"{line}\n".encode()
 
 
-def dropped_event(count: int) -> bytes:
-    detail = f"{count} events were dropped here, because they could not be stored"
-    return encode_event(
-        {"logger": SUPERVISOR, "level": "warning", "event": "events_dropped", "detail": detail}
-    )
+def dropped_event(what: str) -> dict[str, str]:
+    detail = f"{what} could not be stored, because the disk failed or stalled"
+    return {"logger": SUPERVISOR, "level": "warning", "event": "logs_dropped", "detail": detail}
 
 
 def decode_event(line: str) -> dict[str, Any] | None:

@@ -26,6 +26,8 @@ QUEUE_LIMIT = 2 * 2**20
 _ENTRY_OVERHEAD = 200
 _MOST_WAITING_LAUNCHES = 6
 _BATCH = 2**15
+_LINES_A_WRITE = 50
+"""This many lines fit in one file, even if each of their characters is escaped."""
 _IDLE_WAIT = 0.1
 # A busy thread makes the event loop wait for the interpreter's lock after every system call.
 # So the thread works for a millisecond at a time, and for a tenth of the time in all.
@@ -164,7 +166,8 @@ class LogFiles:
             ended = [each for each in self._launches if each.queue.ended_at is not None]
             # Launches pile up if the engine crashes again and again while the disk stalls.
             if ended and len(self._launches) > _MOST_WAITING_LAUNCHES:
-                self._launches.remove(ended[-1])
+                self._launches.remove(lost := ended[len(ended) // 2])
+                self.add_event(dropped_event(f"the output of launch {lost.record.number}"))
             self._changed.notify_all()
         return launch.queue
 
@@ -222,7 +225,8 @@ class LogFiles:
             self._events_size -= size
             lost = self._lost_events
             self._lost_events += len(lines)  # They count as lost until they are written.
-        self._event_parts.append(b"".join([dropped_event(lost) if lost else b"", *lines]))
+        gap = encode_event(dropped_event(f"{lost} of the earlier events")) if lost else b""
+        self._event_parts.append(b"".join([gap, *lines]))
         with self._changed:
             self._lost_events -= lost + len(lines)
 
@@ -249,9 +253,10 @@ class LogFiles:
         if lost:
             lines.insert(0, note(f"{lost} lines were dropped here, because a write failed."))
         parts = launch.parts or self._begin(launch)
-        if lines:
-            parts.append("".join(f"{line}\n" for line in lines).encode())
-        launch.lost_lines = 0
+        while lines:
+            parts.append("".join(f"{line}\n" for line in lines[:_LINES_A_WRITE]).encode())
+            del lines[:_LINES_A_WRITE]
+            launch.lost_lines = len(lines)
 
     def _begin(self, launch: _Launch) -> PartWriter:
         with self._changed:
