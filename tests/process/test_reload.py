@@ -67,7 +67,10 @@ def test_what_cannot_work_is_refused_by_name_and_stops_nothing(rig):
     os.truncate(model / "model.safetensors", 200)
     for words, named in (
         (["--", "fake", "--host", "127.0.0.1"], f"--port (now {rig.port}) cannot change"),
-        (arguments(rig, "--supervisor-listen=127.0.0.1:1", "--supervisor-proxy"), "listen and proxy"),
+        (
+            arguments(rig, "--supervisor-listen=127.0.0.1:1", "--supervisor-proxy"),
+            "listen and proxy",
+        ),
         (arguments(rig, "--supervisor-hang-timeout=soon"), "--supervisor-hang-timeout"),
         (arguments(rig, "--config", "missing.yaml"), "cannot read missing.yaml"),
         (arguments(rig, model="/no/such/model"), "/no/such/model is neither"),
@@ -94,7 +97,10 @@ def test_steps_stay_with_the_arguments_that_needed_them(rig):
     assert has_step == [False, True, True, False]
     assert "goes without eager" in supervisor.events("reload_asked")[-1]["detail"]
     command = supervisor.status()["command"]
-    assert ("--max-num-seqs" in command["running"], "--max-num" in command["on_restart"]) == (True, False)
+    assert ("--max-num-seqs" in command["running"], "--max-num" in command["on_restart"]) == (
+        True,
+        False,
+    )
 
     rig.command("pin", "eager")
     rig.command("stop")

@@ -49,7 +49,9 @@ def under_load(server, operate):
     for customer in answered:
         customer.assert_has_one_whole_answer(speller(server))
     pauses = [b - a for c in answered if c.streams for a, b in pairwise(c.chunks.times)]
-    print(f"{len(answered)} answers, longest pause {max(pauses):.2f} s: {server.status()['requests']}")
+    print(
+        f"{len(answered)} answers, longest pause {max(pauses):.2f} s: {server.status()['requests']}"
+    )
     return max(pauses)
 
 

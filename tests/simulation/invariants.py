@@ -2,7 +2,13 @@
 
 from tests.simulation.clock import now
 from tests.simulation.engine import speed_ratio_of
-from tests.simulation.scenario import CANNOT_LOAD, COMMAND, HOUR, NEVER_ANSWERED_BY_A_STEP, SHOWS_STEP
+from tests.simulation.scenario import (
+    CANNOT_LOAD,
+    COMMAND,
+    HOUR,
+    NEVER_ANSWERED_BY_A_STEP,
+    SHOWS_STEP,
+)
 from vllm_supervisor.core.machine.events import SpeedMeasured
 from vllm_supervisor.core.machine.table import TABLE, Drop, Dropped
 from vllm_supervisor.core.service.events import CancelReloadAsked, ReloadAsked

@@ -8,8 +8,8 @@ import pytest
 
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.remedy.speed import Speeds
-from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.core.setup import Setup
+from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.model.records import Generation
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.storage import store

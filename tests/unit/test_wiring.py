@@ -20,7 +20,9 @@ from vllm_supervisor.model.settings import DEFINITIONS
 
 
 def spec_with(folder, flags):
-    return prepare(Invocation({"state-dir": str(folder), **flags}, ("env", "vllm", "serve", "m"), {}))
+    return prepare(
+        Invocation({"state-dir": str(folder), **flags}, ("env", "vllm", "serve", "m"), {})
+    )
 
 
 def test_every_setting_that_is_marked_as_secret_is_hidden(tmp_path, monkeypatch):

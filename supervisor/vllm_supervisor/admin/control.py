@@ -102,7 +102,9 @@ async def _respond(store: StatusStore, actions: Actions, request: web.BaseReques
             return _answer(None)
         case "POST", "/reload":
             try:
-                reload = TypeAdapter(ReloadRequest).validate_python(json.loads(await request.read()))
+                reload = TypeAdapter(ReloadRequest).validate_python(
+                    json.loads(await request.read())
+                )
             except ValueError:
                 return json_response({"error": "the request is not valid"}, HTTPStatus.BAD_REQUEST)
             return _answer(actions.begin_reload(reload), status.document(store)["reload"])

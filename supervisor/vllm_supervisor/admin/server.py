@@ -100,7 +100,9 @@ def _new_request(message: Any, payload: Any, protocol: Any, writer: Any, task: A
 class _Connection(web.RequestHandler):
     """Adds our limits to aiohttp's handler of one connection."""
 
-    def __init__(self, server: web.Server, transports: list[asyncio.Transport], largest_request: int) -> None:
+    def __init__(
+        self, server: web.Server, transports: list[asyncio.Transport], largest_request: int
+    ) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),

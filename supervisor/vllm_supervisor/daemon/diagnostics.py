@@ -40,9 +40,11 @@ class Diagnostics:
         self._cache_tokens = 0
 
     async def check_checkpoint(self) -> None:
-        """Call this before a new command's launch. It only warns, since plugins can load odd formats."""
+        """Call this before a new command's launch. It only warns: plugins can load odd formats."""
         with errors_logged("could not check the checkpoint"):
-            found = await within(_CHECKPOINT_TIMEOUT, in_thread(partial(checkpoint_problem, self._spec)))
+            found = await within(
+                _CHECKPOINT_TIMEOUT, in_thread(partial(checkpoint_problem, self._spec))
+            )
             if found:
                 self._checkpoint_problem = found
                 detail = f"{found.root_cause}. {found.explanation} Launching anyway."

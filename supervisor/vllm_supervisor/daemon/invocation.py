@@ -37,12 +37,13 @@ class Invocation:
     def text(self, secrets: Collection[str]) -> str:
         """Return the command line without its secrets, as it would be typed."""
         command = ["serve", *self.argv[2:]] if self.is_serve else ["run", "--", *self.argv]
-        flags = (
-            f"{FLAG_PREFIX}{name}={REDACTED if DEFINITIONS[NAMES[name.lower()]].is_secret else text}"
-            for name, text in self.flags.items()
-        )
+        flags = (f"{FLAG_PREFIX}{name}={_shown(name, text)}" for name, text in self.flags.items())
         words = (redact(word, secrets) for word in ("vllm-supervisor", *command, *flags))
         return redact(shlex.join(words))
+
+
+def _shown(name: str, text: str) -> str:
+    return REDACTED if DEFINITIONS[NAMES[name.lower()]].is_secret else text
 
 
 def _is_own(name: str) -> bool:

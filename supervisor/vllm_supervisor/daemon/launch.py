@@ -101,7 +101,9 @@ class EngineLaunch:
         self._may_use_spare = effect.may_use_spare
         self._mode = StartMode.COLD_AGAIN if effect.spare_failure else StartMode.COLD
         proxy = services.proxy
-        self.command = proxy.in_slot(effect.command, services.slot, spec.settings) if proxy else effect.command
+        self.command = (
+            proxy.in_slot(effect.command, services.slot, spec.settings) if proxy else effect.command
+        )
         self._environ = {**spec.environ, **self.command.environ}
         self._process = EngineProcess()
         self._spare: Spare | None = None

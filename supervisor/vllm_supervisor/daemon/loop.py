@@ -11,15 +11,22 @@ from functools import partial
 
 from vllm_supervisor.admin import control
 from vllm_supervisor.admin.routes import Routes
-from vllm_supervisor.core.machine.events import AdminCommand, DrillAsked, Exit, PauseAsked, ResumeAsked, StopAsked
+from vllm_supervisor.core.machine.events import (
+    AdminCommand,
+    DrillAsked,
+    Exit,
+    PauseAsked,
+    ResumeAsked,
+    StopAsked,
+)
 from vllm_supervisor.core.machine.table import Drop, Dropped
 from vllm_supervisor.core.service import step
 from vllm_supervisor.core.service.events import CheckRoom, CordonAsked, RoomChecked, ServiceEvent
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.core.service.step import Decision
 from vllm_supervisor.daemon import background, identity, room
-from vllm_supervisor.daemon.operator_state import OperatorStateKeeper
 from vllm_supervisor.daemon.launch import EngineLaunch, Services
+from vllm_supervisor.daemon.operator_state import OperatorStateKeeper
 from vllm_supervisor.daemon.reloader import Reloader, Revision
 from vllm_supervisor.daemon.reporting import Reporters
 from vllm_supervisor.daemon.slot import Slot

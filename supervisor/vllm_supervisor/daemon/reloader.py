@@ -112,14 +112,15 @@ class Reloader:
         detail, diagnosis = "the supervisor failed while it checked the reload", None
         with errors_logged("the check of a reload failed"):
             try:
-                return await self._switch(await self._check(invocation, force))
+                await self._switch(await self._check(invocation, force))
+                return
             except UsageError as error:
                 detail = str(error)
             except _RefusedError as error:
                 detail, diagnosis = str(error), error.diagnosis
         detail = f"the reload is refused, and nothing was stopped: {detail}"
         self._status.reloads.note(ReloadState.REFUSED, detail, diagnosis)
-        return log.warning("reload_refused", detail=detail)
+        log.warning("reload_refused", detail=detail)
 
     async def _check(self, invocation: Invocation, force: bool) -> ReloadAsked:
         if (found := await within(_READ_TIMEOUT, in_thread(partial(_read, invocation)))) is None:

@@ -113,7 +113,9 @@ class Reporters:
                 message = "\n".join([self._store.latest.detail, *describe(asdict(fault))])
                 self._state_store.save_termination_message(message)
         await asyncio.gather(self._state_store.flush(), self._state_store.flush_logs())
-        await self._webhook.flush(_WEBHOOK_GRACE_ON_A_STOP if code is ExitCode.OK else _WEBHOOK_GRACE)
+        await self._webhook.flush(
+            _WEBHOOK_GRACE_ON_A_STOP if code is ExitCode.OK else _WEBHOOK_GRACE
+        )
 
     def _record(self, transition: Transition) -> None:
         if (incident := self._recorder.record(transition, self._store.instance.bad_output)) is None:

@@ -111,7 +111,9 @@ class Wiring:
             new_prober=spec.adapter.prober,
             traffic=proxy.dispatcher.engines[slot] if proxy else None,
             is_serving=lambda: instance().is_serving,
-            is_paused=lambda: instance().paused or self._launch_in(slot).readiness.is_moving_weights,
+            is_paused=lambda: (
+                instance().paused or self._launch_in(slot).readiness.is_moving_weights
+            ),
             stall_timeout=lambda: instance().stall_timeout,
             longest_gap=lambda: instance().longest_gap,
             on_probe=self._status.record_probe,

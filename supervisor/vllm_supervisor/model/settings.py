@@ -126,7 +126,9 @@ class Settings:
         "15m", "If on-give-up is stay, wait this long before each new launch."
     )
     observe_only: bool = _setting(
-        False, "Only report faults. Never end a live engine, relaunch it or change a flag.", is_fixed=True,
+        False,
+        "Only report faults. Never end a live engine, relaunch it or change a flag.",
+        is_fixed=True,
     )
     ladder: Plan = _setting(
         "smaller_graphs+sync_scheduling,piecewise_graphs,no_speculation,eager",
@@ -177,7 +179,9 @@ class Settings:
         100, "Keep this many incidents on disk for each port.", at_least=1
     )
     proxy: bool = _setting(
-        False, "Listen at the engine's address, and keep requests alive through a restart.", is_fixed=True,
+        False,
+        "Listen at the engine's address, and keep requests alive through a restart.",
+        is_fixed=True,
     )
     max_held: int = _setting(
         1024, "Hold at most this many new requests during a restart.", at_least=0

@@ -56,7 +56,9 @@ def document(store: StatusStore) -> dict[str, Any]:
         "undo": how_to_undo(instance),
         "last_fault": asdict(store.last_fault) if store.last_fault else None,
         "incident": next(reversed(store.incidents), None),
-        "recent_incidents": [_brief(each) for each in reversed(store.incidents.values()) if each.faults],
+        "recent_incidents": [
+            _brief(each) for each in reversed(store.incidents.values()) if each.faults
+        ],
         "reload": _reload(store),
         "command": asdict(store.command()),
         "requests": {outcome: store.traffic().outcomes[outcome] for outcome in RequestOutcome}
@@ -103,7 +105,9 @@ def _reload(store: StatusStore) -> dict[str, object] | None:
     is_launching = latest.state is ReloadState.SWITCHING
     return asdict(latest) | {
         "detail": redact(latest.detail, store.hidden),
-        "startup_phase": store.startup_phase_in(store.service.primary_slot) if is_launching else None,
+        "startup_phase": store.startup_phase_in(store.service.primary_slot)
+        if is_launching
+        else None,
     }
 
 

@@ -67,7 +67,11 @@ class EarlierState:
 
 class StateStore:
     def __init__(
-        self, folder: Folder, settings: Settings, is_valid: Callable[[Change], bool], secrets: Collection[str] = (),
+        self,
+        folder: Folder,
+        settings: Settings,
+        is_valid: Callable[[Change], bool],
+        secrets: Collection[str] = (),
     ) -> None:
         self.history = History()
         self.unfinished: Incident | None = None

@@ -72,7 +72,9 @@ def begun(service: ServiceState, event: ReloadAsked) -> ServiceState:
 
 def describe_beginning(service: ServiceState) -> str:
     assert service.reload is not None
-    is_beside = service.settings.standby == "awake" and service.active_slot == service.secondary_slot
+    is_beside = (
+        service.settings.standby == "awake" and service.active_slot == service.secondary_slot
+    )
     detail = (
         "reloading: the engine serves until the new one is ready"
         if is_beside
@@ -106,7 +108,7 @@ def is_rolled_back(service: ServiceState) -> bool:
 
 
 def abandoned(service: ServiceState) -> ServiceState:
-    """Processes of the primary have outlived SIGKILL, so it cannot be launched with either setup."""
+    """Processes of the primary have outlived SIGKILL, so neither setup can be launched there."""
     assert service.reload is not None
     primary = service.primary
     if _is_off_old_setup(service, service.reload):

@@ -16,7 +16,9 @@ _FLAGS = [f"--{name}" for name in _NAMES.split()]
 
 def model_identity(arguments: Arguments) -> str:
     in_config = (entry_words(key, value) for key, value in arguments.config.items())
-    options = (o for words in (*in_config, arguments.words) for o in split(words, arguments.version))
+    options = (
+        o for words in (*in_config, arguments.words) for o in split(words, arguments.version)
+    )
     named = [(o.flag.name if o.flag else o.spelling, o) for o in options]
     kept = [
         (name, *option.keys, *option.values)
