@@ -384,7 +384,7 @@ class _Turn:
 
     def _record(self, slot: int, reason: Reason, detail: str) -> None:
         engine = self._service.engines[slot]
-        drill = self._service.engines[1 - slot].drill
+        drill = self._service.engines[1 - slot].drill if self._service.has_standby else None
         made = Transition(self._now, engine.launch, State.SERVING, reason, detail, (), drill=drill)
         transition = self._for_service(slot, made)
         self._decisions.append(Decision(self._service, slot, None, transition))
