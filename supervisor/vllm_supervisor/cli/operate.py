@@ -30,7 +30,9 @@ def pause(flags: dict[str, str], words: list[str]) -> int:
     if options.seconds:
         path, until = f"/pause/{options.seconds}", f"for {duration(options.seconds)}, or until"
     ask(Search(load(flags).settings, options.port).running(), path, body={})
-    done = f"Automatic restarts and hang detection are off {until} you run `vllm-supervisor resume`."
+    done = (
+        f"Automatic restarts and hang detection are off {until} you run `vllm-supervisor resume`."
+    )
     print_done("pause", done, options.json)
     return ExitCode.OK
 

@@ -98,7 +98,11 @@ def _watch(supervisor: Target, document: Status, as_json: bool) -> NoReturn:
 
 def _news(document: Status) -> object:
     standby = document.get("standby") or {}
-    return [document.get(name) for name in _NEWS], standby.get("state"), standby.get("startup_phase")
+    return (
+        [document.get(name) for name in _NEWS],
+        standby.get("state"),
+        standby.get("startup_phase"),
+    )
 
 
 def _top_of(text: str) -> str:

@@ -112,7 +112,9 @@ def _leaves_open(quote: str, text: str) -> bool | None:
     for count, place in enumerate(places):
         at = len(text) - place.end()
         before = text[max(0, at - _LONGEST_LABEL) : at]
-        may_follow_label = before[-1:] in "=: " and (at < _LONGEST_LABEL or introduces_prompt(before))
+        may_follow_label = before[-1:] in "=: " and (
+            at < _LONGEST_LABEL or introduces_prompt(before)
+        )
         if may_follow_label or count == _MOST_QUOTES_READ:
             return True
         if re.match(r"\W", text[at + 1 : at + 2]):

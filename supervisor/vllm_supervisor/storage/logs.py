@@ -113,7 +113,9 @@ def _noted(sentence: str) -> tuple[str, Block]:
 class _Launch:
     """What the writing thread knows of one launch."""
 
-    def __init__(self, record: LaunchRecord, queue: LaunchLogFile, secrets: Collection[str]) -> None:
+    def __init__(
+        self, record: LaunchRecord, queue: LaunchLogFile, secrets: Collection[str]
+    ) -> None:
         self.record = record
         self.queue = queue
         self.redactors = defaultdict[str, Redactor](partial(Redactor, secrets))
