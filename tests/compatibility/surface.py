@@ -118,7 +118,7 @@ def routes(rig, source):
     wait_for(socket.exists)
     with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket)), timeout=30) as client:
         for method in ("GET", "POST"):
-            for path in sorted(paths):
+            for path in sorted(paths, key=lambda path: (path == "/stop", path)):
                 if client.request(method, f"http://localhost{path}").status_code not in {404, 405}:
                     lines.add(f"control-route {method} {path}")
     return lines

@@ -154,3 +154,13 @@ async def test_a_new_limit_holds_at_once_and_a_cordon_turns_no_request_away(site
     site.strike(signal.SIGKILL)
     wait_for(lambda: not supervisor.status()["ready"])
     assert (await site.ask(body_of(2)))[0].status == 503
+
+
+@pytest.mark.slow
+async def test_more_than_a_thousand_streams_go_on_through_a_reload(site, many_descriptors):
+    start(site, "--supervisor-drain-timeout=0")
+    asking = await at_the_gate(site, *range(0, 4400, 4))
+    assert (await reload(site, "--max-num-seqs=7")).returncode == 0
+    site.open_gate()
+    await asking
+    assert (site.requests()["resumed"], site.requests()["failed"]) == (1100, 0)
