@@ -110,7 +110,19 @@ def test_with_a_standby_logs_and_restart_mean_the_engine_that_takes_requests(rig
     assert shown_launch(rig) == 3
 
 
-@pytest.mark.parametrize("on_give_up", ["exit", pytest.param("stay", marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_restart_fails_once_the_engine_is_given_up_even_if_the_standby_serves(rig):
+    rig.script({}, {}, {"start_error": "MemoryError"})
+    supervisor = rig.serve(*AWAKE, "--supervisor-max-restarts=1")
+    supervisor.standby()
+    failed = rig.command("restart", "--wait")
+    assert (failed.returncode, rig.launches()) == (1, 4)
+    assert "the standby serves in its place" in failed.stderr
+    assert supervisor.status()["ready"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_give_up", ["exit", "stay"])
 def test_restart_waits_and_says_whether_the_engine_came_back(rig, on_give_up):
     rig.script({}, {}, {"start_error": "MemoryError"})
     (config := rig.folder / "vllm.yaml").write_text("seed: 1")

@@ -11,6 +11,9 @@ from vllm_supervisor.model.names import StandbyState, State
 from vllm_supervisor.model.text import duration
 from vllm_supervisor.settings.loader import load
 
+_STILL_TRYING = "it is being restarted"
+"""While the standby serves, /status says this of the other engine until it is given up."""
+
 
 def restart(flags: dict[str, str], words: list[str]) -> int:
     parser = parser_for("restart", "Stop the engine and launch it again.")
@@ -55,6 +58,8 @@ def _is_back(status: Status, before: Status) -> bool:
     if status["state"] != State.SERVING or status.get("is_restarting"):
         return False
     standby = status.get("standby") or {}
+    if standby.get("mode") == "asleep":  # In an outage, a restart may only wake the sleeper.
+        return True
     old_pids = {before["engine_pid"], (before.get("standby") or {}).get("pid")}
     is_standby_new = standby.get("state") == StandbyState.READY and standby["pid"] not in old_pids
     return status["engine_pid"] not in old_pids or is_standby_new
@@ -65,4 +70,10 @@ def _why_not_coming(status: Status) -> str | None:
         return f"{status['detail']}; `vllm-supervisor status` has the diagnosis"
     if status["state"] == State.BACKOFF and status["paused"]:
         return "its start failed, and automatic restarts are paused"
+    standby = status.get("standby") or {}
+    has_failed = status.get("last_fault") and not status.get("is_restarting")
+    if status["state"] == State.SERVING and has_failed:
+        problem = standby.get("problem")
+        if problem and problem != _STILL_TRYING:
+            return f"the standby serves in its place; {problem}"
     return None
