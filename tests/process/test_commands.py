@@ -64,7 +64,7 @@ def test_logs_and_events_follow_a_crash_and_outlast_the_supervisor(rig):
         assert (supervisor.exit_code(), logs.wait(30), events.wait(30)) == (0, 0, 0)
 
     assert [line.split()[1] for line in headings.read_text().splitlines()[:2]] == ["1", "2"]
-    assert output.read_text().count("illegal memory access") >= 1
+    assert "illegal memory access" in output.read_text()
     stored = "".join(path.read_text() for path in rig.state.glob("logs/*/*"))
     for private in (PROMPT, "key-of-the-test", "\x1b"):
         assert private not in stored + output.read_text()
@@ -161,14 +161,14 @@ def test_cordon_and_a_timed_pause_reach_the_supervisor(rig):
     supervisor.serving()
     assert rig.command("cordon").returncode == 0
     assert "off for 30m" in rig.command("pause", "--for", "30m").stdout
-    assert supervisor.get("/readyz").status_code == 503
+    assert supervisor.status()["cordoned"]
     assert supervisor.status()["paused_until"]
     listed = rig.command("list", "--supervisor-state-dir", rig.state.parent).stdout
     assert " ".join(listed.split()) == (
         f"PORT MODEL STATE STEPS {rig.port} fake serving (paused) (cordoned) none"
     )
     assert rig.command("uncordon").returncode == 0
-    assert supervisor.get("/readyz").status_code == 200
+    assert not supervisor.status()["cordoned"]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The stored output and events are private, redacted and bounded, and never block a caller."""
 
 import errno
+import json
 import os
 import stat
 import threading
@@ -176,6 +177,26 @@ def test_a_stalled_disk_loses_the_oldest_output_and_uncovers_no_prompt(disk, mon
     _, gap, *kept = disk.events()
     assert gap["detail"].startswith(f"{500 - len(kept)} of the earlier events could not be stored")
     assert kept[-1]["attempt"] == 499
+
+
+def test_a_short_flush_puts_the_last_lines_first(disk):
+    launch = disk.files.open_launch(1, 0)
+    disk.stall()
+    for chunk in chunks_of(b"some words\n" * 10_000 + f"{FAULT}\n".encode(), 1000):
+        launch.add("stdout", chunk)
+    disk.files.flush(0.01)
+    first, *middle, last = disk.output()
+    assert "bytes of output were dropped here" in first
+    assert (len(middle) < 300, last) == (True, FAULT)
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"began_at": 1e99}, {"number": "x"}])
+def test_a_record_that_is_damaged_or_newer_is_left_out(disk, change):
+    disk.files.open_launch(1, 0).close()
+    record = disk.launches()[0].path / "launch.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    disk.files.open_launch(2, 0)
+    assert [launch.record.number for launch in disk.launches()] == [2]
 
 
 def test_a_full_disk_is_reported_once_and_the_gap_is_marked(disk):

@@ -86,7 +86,7 @@ def _watch(supervisor: Target, document: Status, as_json: bool) -> NoReturn:
             elif _news(document) != shown:
                 print(json.dumps(document) if as_json else f"{summary(document)}\n", flush=True)
             shown = _news(document)
-        elif shown is not None:
+        elif shown is not None and not refusals:
             warn(f"the supervisor does not answer ({problem}), so the last status is out of date")
             shown = None
         time.sleep(_WATCH_INTERVAL)

@@ -25,6 +25,10 @@ class LaunchRecord:
     began_at: float
     ended_at: float | None = None
 
+    def __post_init__(self) -> None:
+        if not all(0 <= moment < 10**11 for moment in (self.began_at, self.ended_at or 0)):
+            raise ValueError("a time is out of range")
+
 
 @dataclass(frozen=True)
 class StoredLaunch:

@@ -23,7 +23,9 @@ from vllm_supervisor.storage.log_text import AccessLimit, Block, LineGatherer, R
 
 QUEUE_LIMIT = 2 * 2**20
 """Each launch may have this many bytes waiting, and so may the events."""
-_ENTRY_OVERHEAD = 200
+_BLOCK_OVERHEAD, _LINE_OVERHEAD = 200, 4
+_FLUSHED_A_SECOND = 2**18
+"""A busy machine redacts and writes this many bytes in a second."""
 _MOST_WAITING_LAUNCHES = 6
 _BATCH = 2**15
 _LINES_A_WRITE = 50
@@ -79,6 +81,13 @@ class LaunchLogFile:
                 taken.append(self._pop())
             return taken
 
+    def shrink_to(self, size: float) -> None:
+        with self._changed:
+            while self._size > size and len(self._blocks) > 1:
+                stream, block = self._pop()
+                self._dropped += len(block.lines)
+                self._dropped_quotes[stream] |= block.quotes_if_dropped()
+
     def _note_access_lines(self, now: float) -> None:
         if left_out := self._access.advance(now):
             stream, block = _noted(f"{left_out} access lines were left out above.")
@@ -89,20 +98,19 @@ class LaunchLogFile:
             if (kept := self._access.thin(lines)) or quotes:
                 with self._changed:
                     self._blocks.append((stream, Block(kept, quotes)))
-                    self._size += len(kept) + _ENTRY_OVERHEAD
-                    while self._size > QUEUE_LIMIT and len(self._blocks) > 1:
-                        self._drop_oldest()
+                    self._size += _size_of(kept)
+                    self.shrink_to(QUEUE_LIMIT)
                     self._changed.notify_all()
-
-    def _drop_oldest(self) -> None:
-        stream, block = self._pop()
-        self._dropped += len(block.lines)
-        self._dropped_quotes[stream] |= block.quotes_if_dropped()
 
     def _pop(self) -> tuple[str, Block]:
         stream, block = self._blocks.popleft()
-        self._size -= len(block.lines) + _ENTRY_OVERHEAD
+        self._size -= _size_of(block.lines)
         return stream, block
+
+
+def _size_of(lines: bytes) -> int:
+    """A block costs memory, and a line costs time, even if it is empty."""
+    return len(lines) + _BLOCK_OVERHEAD + _LINE_OVERHEAD * lines.count(b"\n")
 
 
 def _noted(sentence: str) -> tuple[str, Block]:
@@ -177,6 +185,8 @@ class LogFiles:
         """Write at full speed, and wait until the queues are empty or the time is over."""
         self._hurry.set()
         with self._changed:
+            for launch in self._launches:  # The last lines matter most, and they are written last.
+                launch.queue.shrink_to(timeout * _FLUSHED_A_SECOND)
             self._changed.wait_for(lambda: not (self._is_busy or self._has_work()), timeout)
         self._hurry.clear()
 
