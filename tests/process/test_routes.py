@@ -1,6 +1,7 @@
 """The read-only routes and the `status` command."""
 
 import json
+import shutil
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import vllm_supervisor
 from tests.harness import http, wait_for
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -42,6 +44,49 @@ def test_routes_answer_before_the_engine_does_and_no_series_appears_later(rig):
     assert supervisor.metric("restarts_total") == 1
     assert series(supervisor) == at_first
     assert not list(rig.folder.glob("*.db"))
+
+
+def verdicts(supervisor):
+    replies = map(supervisor.get, ("/readyz", "/accepting"))
+    return [(reply.status_code, reply.text.strip()) for reply in replies]
+
+
+@pytest.mark.parametrize("has_proxy", [False, True])
+def test_only_a_proxy_accepts_requests_in_a_restart_and_a_cordon_ends_that(rig, has_proxy):
+    rig.script({}, {"mode": "held"})
+    supervisor = rig.serve(*["--supervisor-proxy"] * has_proxy)
+    supervisor.serving()
+    assert verdicts(supervisor) == [(200, "serving")] * 2
+    assert rig.command("cordon").returncode == 0
+    assert verdicts(supervisor) == [(503, "cordoned")] * 2
+    assert supervisor.get("/livez").status_code == 200
+
+    rig.set_mode("exit")
+    supervisor.until(state="starting")
+    assert verdicts(supervisor) == [(503, "cordoned")] * 2
+    assert rig.command("uncordon").returncode == 0
+    assert verdicts(supervisor) == [(503, "starting"), (200 if has_proxy else 503, "starting")]
+
+
+@pytest.mark.unforked
+def test_the_page_has_a_strict_policy_and_needs_no_file_once_the_supervisor_runs(rig):
+    package = rig.folder / "packages" / "vllm_supervisor"
+    shutil.copytree(Path(vllm_supervisor.__file__).parent, package)
+    source = package / "admin/page/page.html"
+    source.write_text(source.read_text() + "<!-- from the copy -->")
+    rig.environ["PYTHONPATH"] = str(package.parent)
+    supervisor = rig.serve()
+    supervisor.serving()
+    shutil.rmtree(source.parent)
+
+    reply = supervisor.get("/?from=a-bookmark")
+    assert reply.text.endswith("<!-- from the copy -->")
+    assert reply.headers["Content-Type"] == "text/html; charset=utf-8"
+    assert reply.headers["X-Content-Type-Options"] == "nosniff"
+    policy = reply.headers["Content-Security-Policy"]
+    assert policy.startswith("default-src 'none';")
+    assert "unsafe" not in policy
+    assert http.post(reply.url).status_code == 405
 
 
 def test_every_metric_and_status_field_is_documented(rig):

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from vllm_supervisor.admin import page
 from vllm_supervisor.admin.server import (
     Server,
     describe_listen_error,
@@ -59,11 +60,16 @@ class Routes:
         if request.method not in {"GET", "HEAD"}:
             return response(b"read-only\n", HTTPStatus.METHOD_NOT_ALLOWED)
         match route_of(request):
+            case "":
+                reply = response(page.BODY, content_type=page.CONTENT_TYPE)
+                reply.headers.update(page.HEADERS)
+                return reply
             case "/livez":  # Any reply proves that the event loop runs.
                 return response(b"ok\n")
             case "/readyz":
-                code = HTTPStatus.OK if store.ready else HTTPStatus.SERVICE_UNAVAILABLE
-                return response(f"{store.latest.state}\n".encode(), code)
+                return self._verdict(store.ready and not store.is_cordoned)
+            case "/accepting":
+                return self._verdict(store.is_accepting)
             case "/status":
                 return json_response(status.document(store))
             case "/metrics":
@@ -71,7 +77,13 @@ class Routes:
                     self._scraped_at = store.clock()
                     self._scraped.set()
                 return response(metrics.render(store), content_type=metrics.CONTENT_TYPE)
-        return response(b"try /status, /metrics, /livez or /readyz\n", HTTPStatus.NOT_FOUND)
+        hint = b"try /, /status, /metrics, /livez, /readyz or /accepting\n"
+        return response(hint, HTTPStatus.NOT_FOUND)
+
+    def _verdict(self, is_ok: bool) -> web.Response:
+        state = "cordoned" if self._store.is_cordoned else self._store.latest.state
+        code = HTTPStatus.OK if is_ok else HTTPStatus.SERVICE_UNAVAILABLE
+        return response(f"{state}\n".encode(), code)
 
 
 def _is_prometheus(request: web.BaseRequest) -> bool:
