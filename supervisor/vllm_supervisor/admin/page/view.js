@@ -23,7 +23,7 @@ const RELOAD_STATES = {
   cancelled: ["plain", "Cancelled"],
 };
 const OUTCOMES = {
-  open: ["warn", "Open"],
+  open: ["warn", "Ongoing"],
   recovered: ["good", "Recovered"],
   gave_up: ["bad", "Gave up"],
   stopped: ["plain", "Stopped"],
@@ -68,7 +68,7 @@ function identityView(status, isOld) {
       html("p", { class: "quiet" }, "vllm-supervisor", status.port && ` · port ${status.port}`),
       html("h1", {}, status.model ?? "Supervised server"),
     ),
-    isOld ? badge("plain", "Old") : badge("plain live", "Live"),
+    isOld ? badge("plain", "Old") : html("span", { class: "badge plain live" }, "Live"),
   ];
 }
 
@@ -125,6 +125,8 @@ function stateView(status, isOld) {
   const { tone, title } = headlineOf(status);
   const time = `for ${duration(Math.floor(status.seconds_in_state))}, since ${moment(status.since)}`;
   const isDown = status.state !== "serving";
+  const [incident] = status.recent_incidents;
+  const cause = isDown && incident?.outcome !== "recovered" && incident?.root_cause;
   return html(
     "section",
     { id: "state", "data-key": "state", class: `card ${tone}`, "aria-labelledby": "headline" },
@@ -147,9 +149,10 @@ function stateView(status, isOld) {
     ),
     status.state === "starting" && startView(status),
     rows(
+      cause && row("Cause", literal(cause)),
       row("Last event", sentence(status.detail)),
       row("Next", sentence(status.next)),
-      isDown && status.accepting && row("Requests", "The proxy still accepts requests."),
+      isDown && status.accepting && row("Requests", "The proxy still accepts new requests."),
     ),
   );
 }
@@ -158,7 +161,8 @@ function startView({ starting_seconds: taken, usual_start_seconds: usual, startu
   const soFar = duration(Math.floor(taken));
   const isLate = usual > 0 && Math.floor(taken) > usual;
   let time = `${soFar} so far; the usual time is not known yet`;
-  if (usual) time = isLate ? `${soFar}, longer than the usual ${duration(usual)}` : `${soFar} of the usual ${duration(usual)}`;
+  if (isLate) time = `${soFar}, longer than the usual ${duration(usual)}`;
+  else if (usual) time = `${soFar} of the usual ${duration(usual)}`;
   return html(
     "div",
     { id: "start", "data-key": "start" },
@@ -231,7 +235,14 @@ function reloadView(reload) {
     badgeFor(RELOAD_STATES, reload.state),
     html("p", {}, sentence(reload.detail)),
     reload.startup_phase && rows(row("New launch", label(reload.startup_phase))),
-    reload.diagnosis && diagnosisView(reload.diagnosis),
+    // The result stays until the next reload, so it must not push the rest of the page far down.
+    reload.diagnosis &&
+      html(
+        "details",
+        {},
+        html("summary", {}, `Diagnosis: ${label(reload.diagnosis.kind)}`),
+        diagnosisView(reload.diagnosis),
+      ),
   );
 }
 
@@ -270,7 +281,7 @@ function rungView({ steps, cause, changes }) {
 
 function costBadge(cost) {
   // The sentence begins with the supervisor's own verdict, such as "12% slower".
-  return cost?.speed_ratio && badge("plain bare", label(cost.detail.split(":")[0]));
+  return cost?.speed_ratio && html("span", { class: "badge plain" }, label(cost.detail.split(":")[0]));
 }
 
 // The faults
@@ -285,24 +296,26 @@ function incidentsView(status) {
     null,
     incidents.length > 0
       ? [timelineView(incidents, now), html("ul", { class: "list" }, incidents.map(incidentView))]
-      : html("p", { class: "quiet" }, "There has been no fault since the supervisor started."),
+      : html("p", { class: "quiet" }, "There has been no incident since the supervisor started."),
   );
 }
 
 function timelineView(incidents, now) {
   const age = (time) => Math.max(0, (now - Date.parse(time)) / 1000);
-  const oldest = Math.max(...incidents.map((incident) => age(incident.began_at)));
+  // If a planned restart fails, the engine has been down since before the incident began.
+  const downAge = ({ began_at: began, ended_at: ended, outcome, downtime_seconds: down }) =>
+    Math.max(age(began), down + (ended && outcome !== "gave_up" ? age(ended) : 0));
+  const oldest = Math.max(...incidents.map(downAge));
   const span = TIMELINE_SPANS.find((each) => each >= oldest) ?? Math.ceil(oldest / DAY) * DAY;
   const percent = (seconds) => `${((100 * seconds) / span).toFixed(2)}%`;
   const marks = incidents.map((incident) => {
-    const began = age(incident.began_at);
-    const x = percent(span - began);
-    const down = percent(Math.min(incident.downtime_seconds, began));
+    const x = percent(span - age(incident.began_at));
+    const bar = { x: percent(span - downAge(incident)), width: percent(incident.downtime_seconds) };
     return svg(
       "g",
       { "data-key": incident.id },
       svg("title", {}, `${label(incident.kind)} at ${moment(incident.began_at)}, ${downtimeOf(incident)}`),
-      svg("rect", { x, y: 16, width: down, height: 16 }),
+      svg("rect", { ...bar, y: 16, height: 16 }),
       svg("line", { x1: x, x2: x, y1: 6, y2: 32 }),
       svg("circle", { cx: x, cy: 6, r: 4 }),
     );
@@ -320,7 +333,7 @@ function timelineView(incidents, now) {
       "figcaption",
       { class: "quiet" },
       html("span", {}, `${duration(span)} ago`),
-      html("span", { class: "legend" }, html("span", { class: "dot" }, "fault"), html("span", { class: "bar" }, "downtime")),
+      html("span", { class: "legend" }, html("span", {}, "fault"), html("span", { class: "bar" }, "downtime")),
       html("span", {}, "now"),
     ),
   );
@@ -337,13 +350,9 @@ function incidentView(incident) {
       {},
       html(
         "summary",
-        {},
-        html(
-          "span",
-          { class: "what" },
-          html("strong", {}, label(incident.kind), incident.drill && ` (a ${incident.drill} drill)`),
-          html("span", { class: "quiet" }, facts.join(" · ")),
-        ),
+        { class: "incident" },
+        html("strong", {}, label(incident.kind), incident.drill && ` (a ${incident.drill} drill)`),
+        html("span", { class: "quiet" }, facts.join(" · ")),
         badgeFor(OUTCOMES, incident.outcome ?? "open"),
       ),
       rows(
@@ -378,19 +387,19 @@ function diagnosisView({ kind, phase, root_cause: cause, explanation, advice }) 
 
 function backupsView({ standby, spare, failover }) {
   const standbyFacts = [
-    `It is kept ${standby.mode}.`,
+    `It is kept ${[standby.mode, standby.degraded.join(", ")].filter(Boolean).join(", with ")}.`,
     standby.failovers > 0 && `Failovers so far: ${count(standby.failovers)}.`,
-    standby.degraded.length > 0 && `Its steps: ${standby.degraded.join(", ")}.`,
   ];
   const backups = [
     standby.state !== "off" &&
-      backupView("Standby", badgeFor(BACKUP_STATES, standby.state), standby.problem, standbyFacts.filter(Boolean).join(" ")),
+      backupView("Standby", badgeFor(BACKUP_STATES, standby.state), standby.problem, ...standbyFacts),
     spare.state !== "off" && backupView("Spare", badgeFor(BACKUP_STATES, spare.state), spare.problem),
     ...failover.replicas.map(({ url, ready, problem }) =>
       backupView(`Replica ${url}`, ready ? badge("good", "Ready") : badge("warn", "Not used"), !ready && problem),
     ),
   ].filter(Boolean);
-  const moves = failover.after_seconds && (standby.state !== "off" || failover.replicas.length > 0);
+  const after = failover.after_seconds;
+  const moves = after && (standby.state !== "off" || failover.replicas.length > 0);
   return card(
     "backups",
     "Standby and failover",
@@ -398,8 +407,7 @@ function backupsView({ standby, spare, failover }) {
     backups.length > 0
       ? html("ul", { class: "list" }, backups)
       : html("p", { class: "quiet" }, "No standby, spare or replica is in use."),
-    moves &&
-      html("p", { class: "quiet" }, `Requests move at a fault, or after ${duration(failover.after_seconds)} without progress.`),
+    moves && html("p", { class: "quiet" }, `Requests move at a fault, or after ${duration(after)} without progress.`),
   );
 }
 
@@ -455,7 +463,7 @@ function icon(tone) {
 }
 
 function badge(tone, text) {
-  return html("span", { class: `badge ${tone}` }, tone in ICONS && icon(tone), text);
+  return html("span", { class: `badge ${tone}` }, icon(tone), text);
 }
 
 /** A later release may add names, and a page that is already open must still show them. */
@@ -475,8 +483,11 @@ function flags(changes) {
 
 /** The supervisor's texts begin in lower case, have no full stop, and put commands in backticks. */
 function sentence(text) {
-  const whole = text.replace(/^[a-z](?=[a-z]*[ ,])/, (first) => first.toUpperCase()).replace(/([^.!?])$/, "$1.");
-  return whole.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
+  const whole = text.replace(/^[a-z](?=[a-z]*[ ,:;])/, (first) => first.toUpperCase()).replace(/([^.!?])$/, "$1.");
+  // A flag is set as code too, or a line could break after its dashes.
+  return whole
+    .split(/(`[^`]+`|(?<![\w-])--[a-z][\w-]*)/)
+    .map((part, index) => (index % 2 ? html("code", {}, part.replaceAll("`", "")) : part));
 }
 
 function label(name) {
