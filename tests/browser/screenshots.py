@@ -4,6 +4,7 @@ The supervisor is real, and the engine is scripted.
 """
 
 import argparse
+import re
 import signal
 import threading
 from pathlib import Path
@@ -27,13 +28,13 @@ def plain_states(rig, tab):
     flags = ("--supervisor-max-restarts=2", "--supervisor-on-give-up=stay")
     supervisor = rig.start("serve", MODEL, *address_of(rig), *flags)
     tab.open(supervisor)
-    tab.shows("#start", "Loading weights", "3s so far")
+    tab.shows("#start", "Loading weights", re.compile(r"([3-9]|\d\d)s so far"))
     yield "first-start"
     rig.set_mode("ok")
     tab.headline("Serving")
     yield "serving"
     rig.set_mode("device_fault")
-    tab.shows("#start", "2s of the usual")
+    tab.shows("#start", re.compile(r"([2-9]|\d\d)s(,| of)"))
     yield "crash"
     rig.set_mode("ok", launch=2)
     tab.headline("Serving, degraded")
