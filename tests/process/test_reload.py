@@ -79,6 +79,10 @@ def test_what_cannot_work_is_refused_by_name_and_stops_nothing(rig):
     ):
         refused = rig.command("reload", *words)
         assert (refused.returncode, named in refused.stderr) == (1, True), refused.stderr
+    secrets = ("--api-k", "SECRET", "--supervisor-standby-env=MY_TOKEN=SECRET")
+    rig.command("reload", "--replace-all", *arguments(rig, *secrets, "--supervisor-backoff=soon"))
+    assert supervisor.status()["command"]["differs"]
+    assert "SECRET" not in supervisor.get("/status").text
     assert rig.command("reload", "fake").returncode == 2
     assert supervisor.serving()["engine_pid"] == engine
     assert rig.command("reload", "--force", *arguments(rig, model=model)).returncode == 0
@@ -134,6 +138,18 @@ def test_a_reload_ends_a_crash_loop_that_has_been_given_up(rig):
     assert "NOT serving" in rig.command("reload", *arguments(rig, "--seed=1")).stderr
     assert rig.command("reload", *arguments(rig, "--trust-remote-code")).returncode == 0
     assert supervisor.status()["ready"]
+
+
+@pytest.mark.slow
+def test_new_settings_reach_a_start_and_launch_an_engine_that_is_down(rig):
+    rig.script(CANNOT_LOAD, {}, {"mode": "held"})
+    supervisor = rig.serve("--supervisor-on-give-up=stay")
+    supervisor.until(state="failed")
+    assert rig.command("reload").returncode == 0
+    rig.command("restart")
+    supervisor.until(state="starting", restarts=2)
+    assert rig.command("reload", "--", "--supervisor-startup-timeout=1").returncode == 0
+    supervisor.event("startup_timeout")
 
 
 @pytest.mark.slow

@@ -13,9 +13,12 @@ from tests.proxy.test_standby import AWAKE, at_the_gate
 from tests.streams import Received
 
 
-async def reload(site, *words, model="fake"):
-    address = ("--host", "127.0.0.1", "--port", site.rig.port)
-    return await asyncio.to_thread(site.rig.command, "reload", "--", model, *address, *words)
+def words(site, *flags, model="fake"):
+    return "--", model, "--host", "127.0.0.1", "--port", site.rig.port, *flags
+
+
+async def reload(site, *flags, model="fake"):
+    return await asyncio.to_thread(site.rig.command, "reload", *words(site, *flags, model=model))
 
 
 def arguments_of(site):
@@ -81,6 +84,22 @@ async def test_a_stream_goes_on_when_the_other_model_is_rolled_back(site):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["fake/weights.bin", "template"])
+async def test_a_rollback_resumes_no_stream_on_files_that_were_replaced(site, name):
+    (file := site.rig.folder / name).parent.mkdir(exist_ok=True)
+    file.write_text("old")
+    start(site, "--supervisor-drain-timeout=0", "--chat-template=template")
+    stream = asyncio.create_task(site.ask(body_of(0, gate_at_token=10)))
+    await site.until(lambda: "at the gate" in site.notes())
+    file.write_text("newer")
+    failed = await asyncio.to_thread(
+        site.rig.command, "reload", "--force", *words(site, "--cannot-load")
+    )
+    assert "NewForCausalLM" in failed.stderr
+    assert "another model" in Received.parse((await stream)[1]).error["message"]
+
+
+@pytest.mark.slow
 async def test_with_a_standby_the_engine_is_untouched_until_the_new_one_serves(site):
     supervisor = start(site, *AWAKE)
     old, asking = supervisor.status()["engine_pid"], await at_the_gate(site, 0)
@@ -133,9 +152,13 @@ async def test_a_reload_that_takes_too_long_can_be_cancelled_while_requests_wait
 @pytest.mark.slow
 async def test_a_new_key_is_demanded_and_both_keys_stay_hidden(site):
     supervisor = start(site, "--api-key", "first-key")
+    site.session.headers["Authorization"] = "Bearer first-key"
+    await site.load_lora("lora-a")
     assert (await reload(site, "--api-key", "second-key")).returncode == 0
     for key, expected in (("first-key", 401), ("second-key", 200)):
-        reply, _ = await site.ask(body_of(2), headers={"Authorization": f"Bearer {key}"})
+        reply, _ = await site.ask(
+            body_of(2, model="lora-a"), headers={"Authorization": f"Bearer {key}"}
+        )
         assert reply.status == expected
     assert supervisor.status()["command"]["differs"]
     shown = json.dumps([supervisor.status(), supervisor.events()])

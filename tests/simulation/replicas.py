@@ -21,7 +21,7 @@ class Replicas:
     def report_to(self, dispatcher):
         """Like vLLM, a hung one still passes its health check."""
         ready = (n for n, e in self.engines.items() if e.ready_at and not e.exited.is_set())
-        has_our_model = self._world.supervisor.service.setup.model == COMMAND[2]
+        has_our_model = self._world.supervisor.service.setup.command.argv[2] == COMMAND[2]
         dispatcher.note_replicas(tuple(map(Replica, ready)) * has_our_model, now())
 
     async def watch(self, dispatcher):

@@ -71,7 +71,7 @@ class Slot:
             self._note_ready(launch, StartMode.COLD)
 
     def _note_ready(self, launch, start):
-        self.post(events.Ready(launch, "1.0", start))
+        self.post(events.Ready(launch, "1.0", start, self.engine.model))
         self._world.first_start_ended.set()
 
     async def _launch(self, effect, launch):

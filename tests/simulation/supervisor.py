@@ -27,7 +27,7 @@ class Supervisor:
         self._world = world
         settings = world.scenario.settings
         history = world.history if world.history_is_for == COMMAND else History()
-        first = step.begin(settings, _COMMAND, history, now(), COMMAND[2])
+        first = step.begin(settings, _COMMAND, history, now())
         self._revision = first.service.setup.revision
         self.service = first.service
         self.slots = [Slot(world, self, number) for number in range(len(self.service.engines))]
@@ -68,7 +68,7 @@ class Supervisor:
         self._revision += 1
         old, command = self.service.setup, recognise(argv, {})[1]
         is_same = old.command.argv == argv
-        setup = Setup(old.settings, command, History(), argv[2], self._revision)
+        setup = Setup(old.settings, command, History(), self._revision)
         self.post(ReloadAsked(setup, is_same, not is_same, self._world.scenario.has_room))
 
     def end(self):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.unit.machine import EXITED, diagnosis
 from tests.unit.test_service import Pair
 from vllm_supervisor.core.machine import events
 from vllm_supervisor.core.machine.events import Launch
@@ -14,7 +15,7 @@ from vllm_supervisor.model.faults import FaultKind
 
 def reload(pair, **more):
     command = recognise(["vllm", "serve", "new"], {})[1]
-    return pair.send(ReloadAsked(Setup(pair.service.settings, command, History(), "new", 2), **more))
+    return pair.send(ReloadAsked(Setup(pair.service.settings, command, History(), 2), **more))
 
 
 def test_a_reload_ends_if_the_idle_engine_cannot_be_killed():
@@ -38,8 +39,29 @@ def test_the_standby_is_renewed_with_the_new_setup():
     pair = Pair()
     reload(pair)
     pair.send(events.Terminated(2), events.Ready(3), events.Terminated(1), RoomChecked(None))
-    assert [engine.model for engine in pair.service.engines] == ["new", "new"]
+    assert [engine.command.argv[2] for engine in pair.service.engines] == ["new", "new"]
     assert pair.service.active.launch == 3
+
+
+def test_after_a_rollback_a_failed_start_of_the_standby_adds_no_step():
+    pair = Pair()
+    reload(pair)
+    pair.send(events.Terminated(2))
+    pair.fail(3, FaultKind.INVALID_CONFIG)
+    pair.send(RoomChecked(None))
+    pair.fail(4, FaultKind.DEVICE_FAULT)
+    assert (pair.service.primary.launch, pair.service.history.rungs) == (1, ())
+
+
+def test_an_engine_with_the_old_setup_takes_no_requests_even_as_the_last_one():
+    pair = Pair()
+    pair.send(events.PauseAsked())
+    reload(pair)
+    hang = events.Diagnosed(1, diagnosis(FaultKind.ENGINE_HANG))
+    pair.send(events.Terminated(2), events.Faulted(1, EXITED), hang, events.Ready(3))
+    pair.fail(3)
+    pair.send(events.Ready(1))
+    assert pair.service.active is None
 
 
 def test_a_failed_reload_is_rolled_back_even_in_a_pause():

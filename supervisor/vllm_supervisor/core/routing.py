@@ -50,8 +50,7 @@ class Routing:
 
     @classmethod
     def first(cls, service: ServiceState) -> "Routing":
-        last_kind = service.history.last_kind or FaultKind.NONE
-        return cls(last_kind=last_kind, model=service.primary.model)
+        return cls(last_kind=service.history.last_kind or FaultKind.NONE)
 
 
 def route(routing: Routing, service: ServiceState, transition: Transition) -> Routing:

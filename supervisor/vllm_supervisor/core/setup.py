@@ -14,7 +14,5 @@ class Setup:
     settings: Settings
     command: Command
     history: History
-    model: str = ""
-    """Two setups have the same text here only if one may continue an answer of the other."""
     revision: int = FIRST_REVISION
     """Each reload has a higher one."""

@@ -1,7 +1,8 @@
-"""Finds out from the disk what a spec stands for. Each of these calls may block."""
+"""Finds out from the disk what a spec stands for. Each plain function here may block."""
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from vllm_supervisor.daemon.spec import ServiceSpec
@@ -9,6 +10,11 @@ from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.storage.folder import digest
 from vllm_supervisor.storage.key import Key, key_of
 from vllm_supervisor.util.text_file import read_text
+from vllm_supervisor.util.waiting import in_thread, within
+
+_FILE_TIMEOUT = 2.0
+_MODEL_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
+_MODEL_SUFFIXES |= {".json", ".jinja", ".model", ".tiktoken", ".py"}
 
 
 def history_key(spec: ServiceSpec) -> Key:
@@ -23,10 +29,24 @@ def model_identity(spec: ServiceSpec) -> str:
     Another release of the engine counts too, since it may join an answer in another way. The text
     is empty if the command does not show its model.
     """
-    if (arguments := spec.adapter.model_identity(spec.command)) is None:
+    if (model := spec.adapter.model_identity(spec.command)) is None:
         return ""
-    files = _describe_files(spec.adapter.model(spec.command))
-    return digest(repr([arguments, spec.installed_version, files]))
+    files = [file for path in model.paths for file in _describe_files(path)]
+    return digest(repr([model.arguments, spec.adapter.installed_version(spec.command), files]))
+
+
+class ModelIdentifier:
+    """Identifies the model before each launch, since its files can be replaced at any time."""
+
+    def __init__(self, spec: ServiceSpec) -> None:
+        self._spec = spec
+        self._latest = repr(spec.adapter.model_identity(spec.command))
+
+    async def identify(self) -> str:
+        """If the disk does not answer, the files count as unchanged."""
+        found = await within(_FILE_TIMEOUT, in_thread(partial(model_identity, self._spec)))
+        self._latest = self._latest if found is None else found
+        return self._latest
 
 
 def digests_of(paths: Iterable[str]) -> dict[str, str | None]:
@@ -40,12 +60,13 @@ def digests_of(paths: Iterable[str]) -> dict[str, str | None]:
     return digests
 
 
-def _describe_files(model: str | None) -> list[tuple[str, int, int]]:
+def _describe_files(name: str) -> list[tuple[str, int, int]]:
     described = []
     with suppress(OSError, RuntimeError, ValueError):
-        if model and (path := Path(model).expanduser()).exists():
-            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-                if file.is_file():
-                    status = file.stat()
-                    described.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
+        files = [path := Path(name).expanduser()]
+        if path.is_dir():
+            files = sorted(file for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES)
+        for file in filter(Path.is_file, files):
+            status = file.stat()
+            described.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
     return described

@@ -2,8 +2,9 @@
 
 import asyncio
 import errno
+import math
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -79,6 +80,7 @@ class Services:
     state_store: StateStore
     gpus: GpuMonitor
     spares: SparePool
+    identify_model: Callable[[], Awaitable[str]]
     diagnostics: Diagnostics
     health: HealthContext
     proxy: Proxy | None
@@ -107,6 +109,7 @@ class EngineLaunch:
         self._environ = {**spec.environ, **self.command.environ}
         self._process = EngineProcess()
         self._spare: Spare | None = None
+        self._model = ""
         self._log_file: LaunchLogFile | None = None
         reader = LogReader(
             spec.adapter.logs,
@@ -166,11 +169,10 @@ class EngineLaunch:
     async def run(self, usual_start: float) -> Faulted:
         """Start the engine and watch it. This returns only with the proof of a fault."""
         port_was_taken = await accepts_connections(self._spec.target)
-        cold_stall = self._settings.startup_stall_timeout
-        spare_stall = stall_timeout(cold_stall, usual_start)
+        spare_stall = stall_timeout(self._settings.startup_stall_timeout, usual_start)
         if symptom := await self._start_despite_shortage(spare_stall):
             return Faulted(self._number, symptom)
-        stall = spare_stall if self._spare else cold_stall
+        stall = spare_stall if self._spare else math.inf
         watch = self.watch.until_fault(self._process.shim_pid, stall, port_was_taken)
         symptom = await first_of(self._until_exit(), watch)
         from_spare = self._spare is not None and not self._observations.has_served
@@ -276,7 +278,7 @@ class EngineLaunch:
 
     async def _start(self, spare_timeout: float) -> None:
         services, keep, command = self._services, self._resources.enter_context, self.command
-        adapter = self._spec.adapter
+        adapter, self._model = self._spec.adapter, await services.identify_model()
         check = in_thread(partial(adapter.has_current_files, command))
         is_current = await within(_FILE_TIMEOUT, check)
         argv = list(command.argv) if is_current else keep(adapter.with_copied_files(command))
@@ -314,7 +316,7 @@ class EngineLaunch:
         if services.health.is_serving() or not self.readiness.note_work():
             return
         self._evidence = self._fault = None
-        services.post(Ready(self._number, self._observations.version, self._mode))
+        services.post(Ready(self._number, self._observations.version, self._mode, self._model))
         services.diagnostics.check_cache_size(self._observations)
         self._note_start()
         if self._has_served:  # Two probes can pass before the machine has taken the first Ready.

@@ -62,28 +62,21 @@ class _Asked:
 
 async def supervise(spec: ServiceSpec, console: Console) -> ExitCode:
     raise_descriptor_limit()
-    state_store, (model, digests) = await asyncio.gather(open_state_store(spec), _identify(spec))
+    state_store, digests = await asyncio.gather(open_state_store(spec), _read_digests(spec))
     if state_store.logs:
         copy_events_to(state_store.logs.add_event)
-    return await Daemon(Revision(spec, state_store.key, digests), model, console, state_store).run()
+    return await Daemon(Revision(spec, state_store.key, digests), console, state_store).run()
 
 
-async def _identify(spec: ServiceSpec) -> tuple[str, dict[str, str | None]]:
-    """If the disk does not answer, the first reload counts as a change of the model."""
-
-    def read() -> tuple[str, dict[str, str | None]]:
-        return identity.model_identity(spec), identity.digests_of(spec.config_files)
-
-    with errors_logged("could not identify the model"):
-        if found := await within(_FILE_TIMEOUT, in_thread(read)):
-            return found
-    return "", {}
+async def _read_digests(spec: ServiceSpec) -> dict[str, str | None]:
+    with errors_logged("could not read the config files"):
+        read = in_thread(partial(identity.digests_of, spec.config_files))
+        return await within(_FILE_TIMEOUT, read) or {}
+    return {}
 
 
 class Daemon:
-    def __init__(
-        self, revision: Revision, model: str, console: Console, state_store: StateStore
-    ) -> None:
+    def __init__(self, revision: Revision, console: Console, state_store: StateStore) -> None:
         self._spec = spec = revision.spec
         """The spec of the last good setup."""
         self._console = console
@@ -91,7 +84,7 @@ class Daemon:
         self._loop = loop = asyncio.get_running_loop()
         # The queue needs no limit, because its reader waits for nothing else.
         self._events: asyncio.Queue[ServiceEvent | _Asked | BaseException] = asyncio.Queue()
-        first = step.begin(spec.settings, spec.command, state_store.history, loop.time(), model)
+        first = step.begin(spec.settings, spec.command, state_store.history, loop.time())
         assert first.transition is not None
         self._first, self._service = first, first.service
         webhook = Webhook(spec.settings.webhook)

@@ -129,9 +129,10 @@ class Proxy:
             self._describe_api(service, endpoint.slot)
         self._context.follow(self._routing, slot, transition)
 
-    async def restore_loras(self, slot: int) -> None:
-        spec = self._spec
-        await loras.restore(self._context, slot, spec.settings.startup_stall_timeout, spec.secrets)
+    async def restore_loras(self, slot: int, spec: ServiceSpec) -> None:
+        """`spec` is that of the launch, which in a reload may have another API key than ours."""
+        timeout, key = spec.settings.startup_stall_timeout, spec.target.api_key
+        await loras.restore(self._context, slot, timeout, key, spec.secrets)
 
     async def drain(self, slot: int, exited: asyncio.Event, timeout: float) -> None:
         """Let requests finish, and cut the rest before the engine is told to stop.

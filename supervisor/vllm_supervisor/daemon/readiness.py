@@ -115,7 +115,7 @@ class Readiness:
     async def _restore_loras(self) -> None:
         assert self._proxy is not None
         with errors_logged("could not restore the LoRA adapters"):
-            await self._proxy.restore_loras(self._slot)
+            await self._proxy.restore_loras(self._slot, self._spec)
         self._go_on(_Stage.READY)
 
     def _go_on(self, stage: _Stage) -> None:

@@ -59,7 +59,8 @@ class Reloader:
         self._children = children
         self._has_room = has_room
         self._run_command = run_command
-        self._on_restart = first.spec.invocation
+        self._on_restart = self._with_known_secrets = first.spec.invocation
+        """Only an invocation that could be read may be shown, since its secrets are known."""
         self._changed_files: tuple[str, ...] = ()
         self._checking: asyncio.Task[None] | None = None
 
@@ -94,6 +95,8 @@ class Reloader:
         spec, other = self.current.spec, self._on_restart
         differs = spec.invocation != other or bool(self._changed_files)
         lines = [each.text(spec.secrets) for each in (spec.invocation, other)]
+        if other != spec.invocation and other is not self._with_known_secrets:
+            lines[1] = "the arguments of the latest `reload --replace-all`"
         running, on_restart = (None, None) if lines[0] == lines[1] else lines
         return CommandStatus(differs, running, on_restart, self._changed_files)
 
@@ -127,11 +130,14 @@ class Reloader:
             raise _RefusedError("the disk does not answer")
         (new, model), old, service = found, self.current, self._status.service
         old.spec.secrets.update(new.spec.secrets)
+        if invocation is self._on_restart:
+            self._with_known_secrets = invocation
         if pipe := next((path for path, digest in new.file_digests.items() if not digest), None):
             raise _RefusedError(f"{pipe} is not a regular file, so it cannot be read again")
         reload_checks.refuse_fixed_changes(old.spec, new.spec)
         spec = replace(new.spec, secrets=old.spec.secrets, folder=old.spec.folder)
-        is_same_model = bool(model) and model == service.setup.model
+        # A launch reports its model only once it serves.
+        is_same_model = bool(model) and (service.active is None or model == service.active.model)
         needs_launch = not (is_same_model and reload_checks.launches_alike(old.spec, spec))
         if needs_launch and not force:
             await self._refuse_what_would_fail(spec)
@@ -142,7 +148,7 @@ class Reloader:
         self._forget_unused()
         self.revisions[number] = new._replace(spec=spec)
         return ReloadAsked(
-            Setup(spec.settings, spec.command, History(), model, number),
+            Setup(spec.settings, spec.command, History(), number),
             keeps_history=bool(new.key and old.key and not new.key.changes_since(old.key)),
             needs_launch=needs_launch,
             has_room=needs_launch and await self._has_room(),

@@ -84,6 +84,7 @@ class Wiring:
             state_store=self._state_store,
             gpus=gpus,
             spares=self.spares,
+            identify_model=identity.ModelIdentifier(spec).identify,
             diagnostics=Diagnostics(spec, gpus, self.children),
             health=self._health_context(spec, slot),
             proxy=self.proxy,

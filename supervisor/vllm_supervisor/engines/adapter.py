@@ -33,6 +33,13 @@ class CheckpointSource(NamedTuple):
     """True if flags replace parts of config.json, so that a mismatch with it proves nothing."""
 
 
+class ModelIdentity(NamedTuple):
+    arguments: str
+    """A text that changes with every argument that bears on what the answers are."""
+    paths: tuple[str, ...]
+    """The values of those arguments. Each may name a file or a folder."""
+
+
 class PythonCommand(NamedTuple):
     """A command, split into what runs Python and what Python runs."""
 
@@ -134,8 +141,7 @@ class Adapter(ABC, Generic[C]):
     def model(self, command: C) -> str | None:
         return None
 
-    def model_identity(self, command: C) -> str | None:
-        """Return a text that changes with every argument that bears on what the answers are."""
+    def model_identity(self, command: C) -> ModelIdentity | None:
         return None
 
     def config_files(self, command: C) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Watches one launch, first while it starts and then while it serves."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Mapping
 from functools import partial
@@ -36,10 +37,17 @@ class LaunchWatch:
         self._environ = environ
         self._reports = reports
         self._client: Client | None = None
+        self._longest_stall = math.inf
 
-    async def until_fault(self, shim: int, stall_timeout: float, port_was_taken: bool) -> Symptom:
-        limit = self._context.settings.startup_timeout
-        clock, every = StartupClock(limit, stall_timeout), min(2.0, stall_timeout / 8, limit / 8)
+    @property
+    def _timeouts(self) -> tuple[float, float]:
+        settings = self._context.settings
+        return settings.startup_timeout, min(settings.startup_stall_timeout, self._longest_stall)
+
+    async def until_fault(self, shim: int, longest_stall: float, port_was_taken: bool) -> Symptom:
+        """`longest_stall` can only shorten startup-stall-timeout."""
+        self._longest_stall = longest_stall
+        clock, every = StartupClock(*self._timeouts), min(2.0, min(self._timeouts) / 8)
         return await first_of(
             retry_on_error("the start-up timer", partial(self._time_the_start, clock, every)),
             retry_on_error("the reading of /proc", partial(self._follow_usage, shim, clock, every)),
@@ -60,6 +68,7 @@ class LaunchWatch:
         ticker = Ticker(every)
         while True:
             elapsed = await ticker.tick()
+            clock.timeout, clock.stall_timeout = self._timeouts  # A reload may have changed them.
             if (novelty := self.observations.reader.novelty) is None:
                 await _for_ever()
             elif not (self._context.is_paused() or (self._client and self._client.has_shortage)):

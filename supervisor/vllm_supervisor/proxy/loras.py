@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
+from multidict import CIMultiDict
 
 from vllm_supervisor.model.text import duration, printable, redact
 from vllm_supervisor.proxy.context import ProxyContext
@@ -51,14 +52,14 @@ async def pass_change(context: ProxyContext, request: web.BaseRequest) -> web.Re
 
 
 async def restore(
-    context: ProxyContext, slot: int, timeout: float, secrets: Collection[str]
+    context: ProxyContext, slot: int, timeout: float, key: str | None, secrets: Collection[str]
 ) -> None:
     """Give a new engine the adapters that the last one had. If it dies, cancel this."""
     loras = context.loras
     for name in loras.names:
         if changes := loras.begin_restore(name):
             for change in changes:
-                answer = await within(timeout, _repeat(context.links[slot].upstream, change))
+                answer = await within(timeout, _repeat(context.links[slot].upstream, change, key))
                 status, message = answer or (504, f"it did not answer in {duration(timeout)}")
                 loras.note_answer(change, status, message)
             loras.end_restore(name)
@@ -84,9 +85,12 @@ async def _copy_to_standby(context: ProxyContext, change: LoraChange, done_on: i
             await asyncio.wait([copying], timeout=_COPY_TIMEOUT)
 
 
-async def _repeat(upstream: Upstream, change: LoraChange) -> tuple[int, str]:
+async def _repeat(upstream: Upstream, change: LoraChange, key: str | None) -> tuple[int, str]:
+    headers = CIMultiDict(change.headers)
+    if key:
+        headers["Authorization"] = f"Bearer {key.strip()}"
     try:
-        async with await upstream.send("POST", change.route, change.headers, change.body) as reply:
+        async with await upstream.send("POST", change.route, headers, change.body) as reply:
             status, message = reply.status, message_in(await reply.read())
     except BREAKS:
         status, message = 502, "it dropped the connection"

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
-from datetime import datetime, timezone
 from typing import Any
 
 import structlog
@@ -52,10 +51,10 @@ def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[s
 
 
 def copy_events_to(keep: Callable[[Mapping[str, object]], None]) -> None:
-    """From now on, `keep` gets each event without its secrets, and with the time in full."""
+    """From now on, `keep` gets each event without its secrets."""
 
     def copy(_: object, __: str, event: EventDict) -> EventDict:
-        keep({**event, "timestamp": datetime.now(timezone.utc).strftime("%FT%T.%fZ")})
+        keep(event)
         return event
 
     structlog.get_config()["processors"].insert(-1, copy)

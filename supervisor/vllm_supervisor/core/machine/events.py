@@ -35,6 +35,7 @@ class StartMode(Enum):
 class Ready(Observation):
     version: str | None = None
     start: StartMode = StartMode.COLD
+    model: str = ""
 
 
 @dataclass(frozen=True)

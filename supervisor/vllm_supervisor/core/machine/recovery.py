@@ -55,7 +55,7 @@ def serve(instance: InstanceState, event: Ready, now: float) -> Update:
         instance = replace(instance, history=instance.history_at_fault)
     elif instance.ready_at is not None:
         detail = "serving, after its sleep"
-    instance = _at_version(instance, event.version)
+    instance = replace(_at_version(instance, event.version), model=event.model)
     history = instance.history
     if not instance.next_launch_differs:
         history = cure.after_start(history.served())

@@ -95,9 +95,10 @@ class InstanceState:
     command: Command
     """The operator's own command. The command of each launch is derived from it."""
     history: History = field(default_factory=History)
-    model: str = ""
     revision: int = FIRST_REVISION
-    """These five fields are the engine's `setup`."""
+    """These four fields are the engine's `setup`."""
+    model: str = ""
+    """Two launches have the same text here only if one may continue an answer of the other."""
     substate: SubState = SubState.STARTING
     launch: int = 1
     """The number of the current launch. It is 0 before the first."""
@@ -132,7 +133,7 @@ class InstanceState:
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.settings, self.command, self.history, self.model, self.revision)
+        return Setup(self.settings, self.command, self.history, self.revision)
 
     def with_setup(self, setup: Setup) -> "InstanceState":
         """Call this between two launches. All that was learned of the old setup stays with it."""

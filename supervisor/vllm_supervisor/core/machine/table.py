@@ -207,13 +207,11 @@ class Dropped(NamedTuple):
     detail: str = ""
 
 
-def begin(
-    settings: Settings, command: Command, history: History, now: float, model: str = ""
-) -> Decision:
+def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
     role = Role(sleeps=settings.standby == "asleep")
     history = history.within(settings).for_planned_start(settings)
     command = command.at_version(history.vllm_version)
-    instance = InstanceState(settings, command, history, model, role=role)
+    instance = InstanceState(settings, command, history, role=role)
     detail = "launching the engine as remembered" if history.rungs else "launching the engine"
     return _decision(recovery.launch(instance, Reason.LAUNCHED, detail, now), now)
 

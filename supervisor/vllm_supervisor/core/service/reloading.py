@@ -16,7 +16,7 @@ from vllm_supervisor.core.service import renewal, roles
 from vllm_supervisor.core.service.events import ReloadAsked
 from vllm_supervisor.core.service.state import Reload, ServiceState
 from vllm_supervisor.core.setup import Setup
-from vllm_supervisor.model.names import Phase
+from vllm_supervisor.model.names import Action, Phase, State
 
 IN_PROGRESS = "a reload is in progress; wait for it, or run `vllm-supervisor reload --cancel`"
 
@@ -41,10 +41,10 @@ def must_wait(service: ServiceState) -> bool:
 
 
 def needs_launch(service: ServiceState, event: ReloadAsked) -> bool:
-    """Settings alone need one only if they forbid a step that is in use."""
+    """Settings alone need one only if they forbid a step that is in use, or the engine is down."""
     histories = [History(engine.running) for engine in service.engines] + [service.history]
     is_allowed = all(each.within(event.setup.settings) == each for each in histories)
-    return event.needs_launch or not is_allowed
+    return event.needs_launch or not is_allowed or service.state in {State.BACKOFF, State.FAILED}
 
 
 def with_settings(service: ServiceState, setup: Setup) -> ServiceState:
@@ -64,9 +64,9 @@ def begun(service: ServiceState, event: ReloadAsked) -> ServiceState:
     if event.keeps_history:
         history = replace(old.history, failures=0, last_exception=None).within(event.setup.settings)
     sleeps = service.settings.standby == "asleep" and service.active is not None
-    if _can_launch_beside(service, event.has_room):
+    if has_swapped := _can_launch_beside(service, event.has_room):
         service = replace(service, primary_slot=service.secondary_slot)
-    reload = Reload(old, replace(event.setup, history=history))
+    reload = Reload(old, replace(event.setup, history=history), has_swapped)
     return replace(service, reload=reload, is_restarting_both=False, needs_sleeper=sleeps)
 
 
@@ -87,9 +87,14 @@ def describe_beginning(service: ServiceState) -> str:
 
 
 def failed(service: ServiceState) -> ServiceState:
-    """The clients have waited for one start already, so the next engine is to serve at once."""
-    assert service.reload is not None
-    return replace(service, reload=replace(service.reload, has_failed=True), needs_sleeper=False)
+    reload = service.reload
+    assert reload is not None
+    if reload.has_swapped and service.active_slot == service.secondary_slot:
+        # The other engine is a standby again, so that its next start can add no step.
+        service = replace(service, reload=None, primary_slot=service.secondary_slot)
+        return renewal.without_waits(service)
+    # The clients have waited for one start already, so the next engine is to serve at once.
+    return replace(service, reload=replace(reload, has_failed=True), needs_sleeper=False)
 
 
 def has_started(service: ServiceState) -> bool:
@@ -127,5 +132,6 @@ def _can_launch_beside(service: ServiceState, has_room: bool) -> bool:
     if idle.substate is not SubState.DOWN:
         return True
     # If its devices are broken, a good setup would fail there too.
-    cannot_start = roles.has_given_up(idle) or (idle.fault and idle.fault.phase is Phase.STARTUP)
+    fault = idle.fault if idle.fault and idle.fault.action is not Action.ROLL_BACK else None
+    cannot_start = roles.has_given_up(idle) or (fault and fault.phase is Phase.STARTUP)
     return has_room and not cannot_start and service.renew_at != inf

@@ -15,6 +15,8 @@ from vllm_supervisor.model.settings import Settings
 class Reload:
     old: Setup
     new: Setup
+    has_swapped: bool
+    """True if the idle engine was made the primary for it."""
     has_failed: bool = False
     """True from the failure of the new launch, or a cancellation, until the old one is launched."""
 

@@ -67,10 +67,8 @@ class Decision(NamedTuple):
     transition: Transition | None = None
 
 
-def begin(
-    settings: Settings, command: Command, history: History, now: float, model: str = ""
-) -> Decision:
-    first, effect, transition = table.begin(settings, command, history, now, model)
+def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
+    first, effect, transition = table.begin(settings, command, history, now)
     second = replace(first, substate=SubState.DOWN, launch=0)
     engines = (first,) if settings.standby == "off" else (first, second)
     return Decision(ServiceState(engines, needs_sleeper=first.role.sleeps), 0, effect, transition)
@@ -363,10 +361,11 @@ class _Turn:
         if transition is None:
             return service
         engine = service.engines[slot]
+        is_wanted = slot == service.primary_slot or not has_old_setup(service, slot)
         if slot == service.active_slot and not engine.is_serving:
             service = replace(service, active_slot=None)
             service = _with_interrupted(service) if transition.symptom else service
-        elif service.active is None and transition.reason is Reason.READY:
+        elif service.active is None and transition.reason is Reason.READY and is_wanted:
             service = replace(service, active_slot=slot, active_since=self._now)
         if transition.reason in {Reason.READY, Reason.STANDBY_READY}:
             service = replace(service, needs_sleeper=False)

@@ -6,7 +6,13 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from vllm_supervisor.engines.adapter import Adapter, CheckpointSource, Environ, PythonCommand
+from vllm_supervisor.engines.adapter import (
+    Adapter,
+    CheckpointSource,
+    Environ,
+    ModelIdentity,
+    PythonCommand,
+)
 from vllm_supervisor.engines.vllm import config_file, flags, installation
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
 from vllm_supervisor.engines.vllm.arguments import Arguments, config_index
@@ -90,7 +96,7 @@ class VllmAdapter(Adapter[VllmCommand]):
     def model(self, command: VllmCommand) -> str | None:
         return command.arguments.model
 
-    def model_identity(self, command: VllmCommand) -> str:
+    def model_identity(self, command: VllmCommand) -> ModelIdentity:
         return model_identity(command.arguments)
 
     def config_files(self, command: VllmCommand) -> tuple[str, ...]:

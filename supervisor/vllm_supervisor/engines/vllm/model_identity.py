@@ -1,5 +1,6 @@
 """The vLLM flags that decide what an answer is, so that no stream goes on across a change."""
 
+from vllm_supervisor.engines.adapter import ModelIdentity
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.options import entry_words, split
 
@@ -14,7 +15,7 @@ _NAMES = """
 _FLAGS = [f"--{name}" for name in _NAMES.split()]
 
 
-def model_identity(arguments: Arguments) -> str:
+def model_identity(arguments: Arguments) -> ModelIdentity:
     in_config = (entry_words(key, value) for key, value in arguments.config.items())
     options = (
         o for words in (*in_config, arguments.words) for o in split(words, arguments.version)
@@ -26,4 +27,8 @@ def model_identity(arguments: Arguments) -> str:
         if name and any(flag.startswith(name) for flag in _FLAGS)  # vLLM takes abbreviations.
     ]
     # A model that we cannot find follows some unknown flag, so then every word counts.
-    return repr([arguments.model or arguments.words, sorted(kept, key=lambda option: option[0])])
+    text = repr([arguments.model or arguments.words, sorted(kept, key=lambda option: option[0])])
+    values = [arguments.model or "", *(value for _, *values in kept for value in values)]
+    # --lora-modules has the form NAME=PATH.
+    paths = {*values, *(value.partition("=")[2] for value in values)}
+    return ModelIdentity(text, tuple(sorted(paths - {""})))

@@ -11,8 +11,8 @@ _MEMORY_STEP = 16 * 2**20
 
 class StartupClock:
     def __init__(self, timeout: float, stall_timeout: float) -> None:
-        self._timeout = timeout
-        self._stall_timeout = stall_timeout
+        self.timeout = timeout
+        self.stall_timeout = stall_timeout
         self._age = 0.0
         self._progress_at = 0.0
         self._new_lines = 0
@@ -37,10 +37,10 @@ class StartupClock:
             self._progress_at = self._age
 
     def verdict(self) -> Symptom | None:
-        if self._age >= self._timeout:
-            detail = f"not ready after {duration(self._timeout)}, the startup-timeout"
+        if self._age >= self.timeout:
+            detail = f"not ready after {duration(self.timeout)}, the startup-timeout"
             return Symptom(Reason.STARTUP_TIMEOUT, detail)
-        if self._age - self._progress_at >= self._stall_timeout:
-            detail = f"no new output, I/O or memory growth for {duration(self._stall_timeout)}"
+        if self._age - self._progress_at >= self.stall_timeout:
+            detail = f"no new output, I/O or memory growth for {duration(self.stall_timeout)}"
             return Symptom(Reason.STARTUP_STALLED, detail)
         return None

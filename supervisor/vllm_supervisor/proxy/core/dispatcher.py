@@ -106,12 +106,10 @@ class Dispatcher:
 
     def follow(self, routing: Routing, transition: Transition) -> None:
         """Take the routing that a transition has led to."""
-        has_other_model = routing.model != self._routing.model
+        model_before = self._routing.model
         self._routing, endpoint, now = routing, routing.endpoint, transition.at
-        if has_other_model:
-            self.queue.refuse([r for r in self.queue.held if r.has_shown], other_model())
-            for request in self.queue.held:
-                request.model = routing.model
+        if routing.model != model_before:
+            self._change_model(is_first=not model_before)
         self.mover.follow(routing, transition)
         try:
             self._tell_detector(transition)
@@ -261,6 +259,14 @@ class Dispatcher:
             raise self.unavailable()
         if self._routing.rejection and not self.mover.can_forward(request):
             raise self.unavailable()
+
+    def _change_model(self, is_first: bool) -> None:
+        """Before our first engine serves, a request can only be on a replica with its model."""
+        queue = self.queue
+        if not is_first:
+            queue.refuse([request for request in queue.held if request.has_shown], other_model())
+        for request in queue.open_requests() if is_first else queue.held:
+            request.model = self._routing.model
 
     def _close(self, now: float) -> None:
         if not self.is_open:

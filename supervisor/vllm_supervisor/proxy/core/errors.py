@@ -26,7 +26,7 @@ def cannot_continue(why: str | None) -> RefusalError:
 
 
 def other_model() -> RefusalError:
-    return cannot_continue("the server was reloaded with another model")
+    return cannot_continue("the new engine has another model")
 
 
 def rejected_by_new_engine(status: int, answer: bytes) -> RefusalError:
