@@ -9,10 +9,8 @@ from vllm_supervisor.cli.running import Running, Status
 from vllm_supervisor.model.errors import ExitCode
 from vllm_supervisor.model.names import StandbyState, State
 from vllm_supervisor.model.text import duration
+from vllm_supervisor.report.failover import BEING_RESTARTED
 from vllm_supervisor.settings.loader import load
-
-_STILL_TRYING = "it is being restarted"
-"""While the standby serves, /status says this of the other engine until it is given up."""
 
 
 def restart(flags: dict[str, str], words: list[str]) -> int:
@@ -74,6 +72,6 @@ def _why_not_coming(status: Status) -> str | None:
     has_failed = status.get("last_fault") and not status.get("is_restarting")
     if status["state"] == State.SERVING and has_failed:
         problem = standby.get("problem")
-        if problem and problem != _STILL_TRYING:
+        if problem and problem != BEING_RESTARTED:
             return f"the standby serves in its place; {problem}"
     return None

@@ -11,6 +11,9 @@ from vllm_supervisor.model.names import StandbyState
 from vllm_supervisor.model.text import duration, redact, without_prompts
 from vllm_supervisor.report.store import StatusStore
 
+BEING_RESTARTED = "it is being restarted"
+"""`restart --wait` goes on waiting while this is the standby's problem."""
+
 
 def standby_document(store: StatusStore) -> dict[str, object]:
     service = store.service
@@ -70,7 +73,7 @@ def _why_missing(service: ServiceState, now: float) -> str | None:
     if standby.paused:
         return "nothing is launched until you run `vllm-supervisor resume`"
     if standby.substate is not SubState.DOWN:
-        return "it is being restarted"
+        return BEING_RESTARTED
     return "; ".join(filter(None, (service.standby_problem, _when_renewed(service, now))))
 
 
