@@ -66,7 +66,7 @@ def test_what_cannot_work_is_refused_by_name_and_stops_nothing(rig):
     write_safetensors(model / "model.safetensors", {"weight": ("F32", [64])})
     os.truncate(model / "model.safetensors", 200)
     for words, named in (
-        (["--", "fake", "--host", "127.0.0.1"], f"--port (now {rig.port}) cannot change"),
+        (["--", "fake", "--host", "127.0.0.1"], f"the port (now {rig.port}) cannot change"),
         (
             arguments(rig, "--supervisor-listen=127.0.0.1:1", "--supervisor-proxy"),
             "listen and proxy",
@@ -122,10 +122,10 @@ def test_new_weights_at_the_old_path_and_new_variables_need_a_launch(rig):
     rig.command("reload", "--force")
     supervisor.serving(restarts=1)
 
-    rig.environ["NEW"] = "yes"
+    rig.environ["NEW"] = "yes" * 20_000
     words = ("--force", "--replace-all", "--pid", supervisor.process.pid, *arguments(rig))
     assert rig.command("reload", *words).returncode == 0
-    assert rig.launch(3)["environ"]["NEW"] == "yes"
+    assert rig.launch(3)["environ"]["NEW"] == rig.environ["NEW"]
     status = supervisor.serving(restarts=2)
     assert ("at most 10" in status["next"], status["command"]["differs"]) == (True, False)
 

@@ -34,7 +34,7 @@ from vllm_supervisor.util.log import log
 from vllm_supervisor.util.socket_file import until_removed
 from vllm_supervisor.util.waiting import in_thread
 
-_LARGEST_REQUEST = 2**20
+_LARGEST_BODY = 2**20
 _LONGEST_PAUSE = 10**10
 
 _COMMANDS = {
@@ -64,7 +64,7 @@ async def serve(folder: Folder, store: StatusStore, actions: Actions) -> None:
 
     If no socket can be made, this warns and returns.
     """
-    server = Server(partial(_respond, store, actions), _LARGEST_REQUEST)
+    server = Server(partial(_respond, store, actions), _LARGEST_BODY)
     while True:
         try:
             bound = await in_thread(partial(open_socket, folder))

@@ -55,11 +55,9 @@ def describe_listen_error(error: Exception) -> str:
 
 class Server:
     def __init__(
-        self,
-        respond: Callable[[web.BaseRequest], Awaitable[web.Response]],
-        largest_request: int = _LARGEST_REQUEST,
+        self, respond: Callable[[web.BaseRequest], Awaitable[web.Response]], largest_body: int = 0
     ) -> None:
-        self._largest_request = largest_request
+        self._largest_body = largest_body
         self._respond = respond
         self._http = web.Server(self._handle, request_factory=_new_request)
         self._transports: list[asyncio.Transport] = []
@@ -82,7 +80,7 @@ class Server:
         return await asyncio.get_running_loop().create_unix_server(self._new_connection, sock=bound)
 
     def _new_connection(self) -> "_Connection":
-        return _Connection(self._http, self._transports, self._largest_request)
+        return _Connection(self._http, self._transports, self._largest_body)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         with errors_logged("an admin request failed"):
@@ -101,7 +99,7 @@ class _Connection(web.RequestHandler):
     """Adds our limits to aiohttp's handler of one connection."""
 
     def __init__(
-        self, server: web.Server, transports: list[asyncio.Transport], largest_request: int
+        self, server: web.Server, transports: list[asyncio.Transport], largest_body: int
     ) -> None:
         super().__init__(
             server,
@@ -113,7 +111,8 @@ class _Connection(web.RequestHandler):
             lingering_time=0,
         )
         self._transports = transports
-        self._bytes_left = self._largest_request = largest_request
+        self._bytes_left = _LARGEST_REQUEST
+        self._room_for_body = largest_body
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # Closing the oldest connection means that idle ones cannot keep a liveness probe out.
@@ -131,6 +130,8 @@ class _Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if b"\r\n\r\n" in data[: self._bytes_left]:  # The head is complete.
+            self._bytes_left, self._room_for_body = self._bytes_left + self._room_for_body, 0
         allowed = data[: self._bytes_left]
         self._bytes_left -= len(allowed)
         super().data_received(allowed)
@@ -139,7 +140,7 @@ class _Connection(web.RequestHandler):
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Keep the connection open for the reply, unless the client has sent nothing at all."""
-        if self._bytes_left == self._largest_request:
+        if self._bytes_left == _LARGEST_REQUEST:
             return False
         self._end_input()
         return True

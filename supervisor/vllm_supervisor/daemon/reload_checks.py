@@ -30,12 +30,12 @@ def refuse_fixed_changes(old: ServiceSpec, new: ServiceSpec) -> None:
     }
     changes |= {
         "the kind of engine": old.adapter is not new.adapter,
-        f"--host (now {was.address.host})": was.address.host != now.address.host,
-        f"--port (now {was.address.port})": was.address.port != now.address.port,
-        "--uds": was.uds != now.uds,
-        "--headless or --grpc": was.protocol is not now.protocol,
+        f"the host (now {was.address.host})": was.address.host != now.address.host,
+        f"the port (now {was.address.port})": was.address.port != now.address.port,
+        "the socket file": was.uds != now.uds,
+        "the protocol": was.protocol is not now.protocol,
         "the number of nodes": new.command.spans_nodes,
-        "the --ssl- flags": old.has_proxy and _tls_of(old) != _tls_of(new),
+        "the TLS flags": old.has_proxy and _tls_of(old) != _tls_of(new),
     }
     changes["state-dir"] |= old.folder.path.parent != new.folder.path.parent
     if names := [name for name, has_changed in changes.items() if has_changed]:

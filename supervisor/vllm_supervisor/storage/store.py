@@ -87,7 +87,7 @@ class StateStore:
         self._is_valid = is_valid
         self.key: Key | None = None
         """It is None until the folder is known to be ours."""
-        self._last_error = ""
+        self._logged_errors: set[str] = set()
         self._saved_at = time.monotonic()
         self._is_history_unread = False
         self._writer = files.Writer(self._report_error)
@@ -261,8 +261,8 @@ class StateStore:
     def _report_error(self, error: Exception) -> None:
         self.errors += 1
         why = error.strerror or str(error) if isinstance(error, OSError) else type(error).__name__
-        if why != self._last_error:
-            self._last_error = why
+        if why not in self._logged_errors:
+            self._logged_errors.add(why)
             detail = f"cannot keep state in {self._folder.path}: {why}; going on without"
             if isinstance(error, OSError):
                 log.warning("state_unavailable", detail=detail)
