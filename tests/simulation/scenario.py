@@ -163,7 +163,11 @@ def draw(seed):
         for act in acts
         if rng.random() < 0.4
     ]
-    return replace(scenario, acts=tuple(sorted([*scenario.acts, *acts], key=lambda act: act.at)))
+    acts += scenario.acts
+    if rng.random() < 0.3:  # The drain is too short for the answers in flight.
+        scenario = replace(scenario, settings=replace(scenario.settings, drain_timeout=0))
+        acts.append(Act("reload model", scenario.clients[0].arrives_at + 0.6))
+    return replace(scenario, acts=tuple(sorted(acts, key=lambda act: act.at)))
 
 
 def _without_reloads(seed):

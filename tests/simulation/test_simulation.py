@@ -131,6 +131,7 @@ def let_a_suspect_leave_again(patch):
 
 
 def resume_on_any_model(patch):
+    patch.setattr(Dispatcher, "_change_model", lambda self, is_first: None)
     patch.setattr(PendingRequest, "model", property(lambda _: ANY, lambda *_: None))
 
 
@@ -161,7 +162,9 @@ def store_a_reload_before_it_has_started(patch):
 )
 def test_a_bug_is_found_and_reported_with_its_seed(bug, violation, monkeypatch):
     bug(monkeypatch)
-    reports = ((seed, check(draw(seed)) or "") for seed in range(1000))
+    # Other invariants mostly find this bug first, so its search begins near a seed where none does.
+    first = 1015 if bug is count_a_failed_spare_as_a_fault else 0
+    reports = ((seed, check(draw(seed)) or "") for seed in range(first, first + 1000))
     seed, report = next((seed, report) for seed, report in reports if violation in report)
     assert report.startswith(f"Seed {seed}: ")
     assert "supervisor: " in report

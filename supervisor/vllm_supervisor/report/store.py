@@ -183,8 +183,6 @@ class StatusStore:
     def record(self, transition: Transition) -> None:
         # This comes first, so that /readyz is right even if a later line fails.
         before, self.latest = self.latest, transition
-        self._follow_drill(transition)
-        self._follow_restart(transition)
         self.reloads.follow(transition)
         if before.state is State.SERVING:
             self._served_until = transition.at
@@ -204,6 +202,8 @@ class StatusStore:
         if transition.state is not before.state:
             self.state_since = transition.at
         self.reasons[transition.reason] += 1
+        self._follow_restart(transition)
+        self._follow_drill(transition)
 
     def note_incident(self, incident: Incident) -> None:
         faults = tuple(replace(fault, evidence=Evidence()) for fault in incident.faults[-1:])
