@@ -23,7 +23,7 @@ from vllm_supervisor.core.machine.table import Drop, Dropped
 from vllm_supervisor.core.service import step
 from vllm_supervisor.core.service.events import CheckRoom, CordonAsked, RoomChecked, ServiceEvent
 from vllm_supervisor.core.service.state import ServiceState
-from vllm_supervisor.core.service.step import Decision
+from vllm_supervisor.core.service.turn import Decision
 from vllm_supervisor.daemon import background, identity, room
 from vllm_supervisor.daemon.launch import EngineLaunch, Services
 from vllm_supervisor.daemon.operator_state import OperatorStateKeeper

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from vllm_supervisor import __version__
-from vllm_supervisor.core.service.step import Decision
+from vllm_supervisor.core.service.turn import Decision
 from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.gpu.nvml import driver_version
 from vllm_supervisor.logs.explain import without_secrets
