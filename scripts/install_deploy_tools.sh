@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the real programs against which `make test-deploy` checks the files in deploy/.
+# Installs the real programs against which `make test-deploy` checks the files in deploy/
+# and the status page.
 # Needs root on Debian 12, npm and micromamba. What is not a Debian package goes into the folder $1.
 set -euo pipefail
 mkdir -p "$1"
@@ -18,7 +19,7 @@ if [[ ! -e /usr/sbin/policy-rc.d ]]; then
 fi
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends >/dev/null \
-  podman buildah crun iproute2 mmdebstrap prometheus prometheus-alertmanager \
+  podman buildah crun chromium iproute2 mmdebstrap prometheus prometheus-alertmanager \
   "systemd-container${systemd:+=$systemd}"
 
 # A small Debian: systemd boots in it, and it stands in for vLLM's image.
@@ -32,5 +33,5 @@ python3 -m pip download --quiet --dest "$tools/rootfs/wheels" --python-version 3
   hatchling py-spy "$(dirname "$0")/..[nvml]"
 
 micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge \
-  kubernetes-server kubernetes-client etcd docker-compose
+  kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose
 npm install --silent --no-fund --no-audit --prefix "$tools/node" @grafana/schema@13 typescript@5
