@@ -23,11 +23,11 @@ receivers:
 # An outage can fire several alerts. These rules send only the most specific one.
 inhibit_rules:
   - source_matchers: [alertname="VllmHardwareFault"]
-    target_matchers: [alertname=~"Vllm(GaveUp|CrashLoop|Down|SlowStart|SupervisorSilent)"]
+    target_matchers: [alertname=~"Vllm(GaveUp|CrashLoop|Down|SlowStart|NeverServed|SupervisorSilent)"]
     equal: [job, instance]
   - source_matchers: [alertname="VllmGaveUp"]
-    target_matchers: [alertname=~"Vllm(CrashLoop|Down|SlowStart|SupervisorSilent)"]
+    target_matchers: [alertname=~"Vllm(CrashLoop|Down|SlowStart|NeverServed|SupervisorSilent)"]
     equal: [job, instance]
   - source_matchers: [alertname=~"Vllm(CrashLoop|Down)"]
-    target_matchers: [alertname=~"Vllm(SlowStart|Recovered)"]
+    target_matchers: [alertname=~"Vllm(SlowStart|NeverServed|Recovered)"]
     equal: [job, instance]

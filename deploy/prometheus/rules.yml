@@ -1,4 +1,4 @@
-# After a change, run `make deploy-files`, which copies these rules into the Kubernetes PrometheusRule.
+# After a change, run `make deploy-files`, which copies these rules into the chart and the manifests.
 groups:
   - name: vllm-supervisor-availability
     rules:
@@ -15,18 +15,21 @@ groups:
       - record: job:vllm_supervisor_available:ratio_1d
         expr: avg by (job) (instance:vllm_supervisor_available:ratio_1d)
 
+  # An alert whose labels change is a new alert, and pages again. So the kind of the fault and the
+  # phase of the start are not labels here. The summaries look them up with a query.
   - name: vllm-supervisor-pages
     rules:
       # A normal restart takes about as long as the last start. The first start cannot fire this
       # alert, because unready_seconds is 0 until the engine has served.
       - alert: VllmDown
         expr: |
-          (vllm_supervisor_unready_seconds > 300 + 2 * vllm_supervisor_usual_start_seconds
-            unless vllm_supervisor_paused == 1)
-            * on (job, instance) group_left (kind) topk by (job, instance) (1, vllm_supervisor_last_fault == 1)
+          vllm_supervisor_unready_seconds > 300 + 2 * vllm_supervisor_usual_start_seconds
+            unless vllm_supervisor_paused == 1
         labels: {severity: page}
         annotations:
-          summary: '{{ or $labels.server $labels.instance }} has been down for longer than a restart should take; last fault: {{ $labels.kind }}'
+          summary: >-
+            {{ or $labels.server $labels.instance }} has been down for longer than a restart should take; last fault:
+            {{ range printf "topk(1, last_over_time(vllm_supervisor_last_fault{job=%q,instance=%q}[30m]) == 1)" $labels.job $labels.instance | query }}{{ .Labels.kind }}{{ end }}
           description: The engine has been down for five minutes longer than twice its usual start-up time.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmdown'
 
@@ -34,27 +37,43 @@ groups:
       # usual_start_seconds is still 0.
       - alert: VllmSlowStart
         expr: |
-          (vllm_supervisor_starting_seconds > 600 + 3 * (vllm_supervisor_usual_start_seconds > 0)
-            unless vllm_supervisor_paused == 1)
-            * on (job, instance) group_left (phase) topk by (job, instance) (1, vllm_supervisor_startup_phase == 1)
+          vllm_supervisor_starting_seconds > 600 + 3 * (vllm_supervisor_usual_start_seconds > 0)
+            unless vllm_supervisor_paused == 1
         labels: {severity: page}
         annotations:
-          summary: '{{ or $labels.server $labels.instance }} is starting far more slowly than usual; phase: {{ $labels.phase }}'
+          summary: >-
+            {{ or $labels.server $labels.instance }} is starting far more slowly than usual; phase:
+            {{ range printf "topk(1, vllm_supervisor_startup_phase{job=%q,instance=%q} == 1)" $labels.job $labels.instance | query }}{{ .Labels.phase }}{{ end }}
           description: The current start has taken ten minutes longer than three times the last cold start.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmslowstart'
+
+      # This covers the first start, which the two alerts above leave out. Two hours is the default of
+      # startup-timeout. The time adds up over all launches, and over the waits between them.
+      - alert: VllmNeverServed
+        expr: |
+          vllm_supervisor_ready == 0 and vllm_supervisor_unready_seconds == 0
+            unless vllm_supervisor_paused == 1
+        for: 2h
+        labels: {severity: page}
+        annotations:
+          summary: >-
+            {{ or $labels.server $labels.instance }} has not finished its first start in two hours; phase:
+            {{ range printf "topk(1, vllm_supervisor_startup_phase{job=%q,instance=%q} == 1)" $labels.job $labels.instance | query }}{{ .Labels.phase }}{{ else }}none{{ end }}
+          description: The engine has never served with this command.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmneverserved'
 
       # The supervisor exits after one scrape, so the alert keeps itself firing for 30 minutes, or
       # until the engine serves.
       - alert: VllmGaveUp
         expr: |
-          ((max_over_time(vllm_supervisor_gave_up[2m]) == 1
+          (max_over_time(vllm_supervisor_gave_up[2m]) == 1
             or (max_over_time(vllm_supervisor_gave_up[30m]) == 1 and on (job, instance) ALERTS{alertname="VllmGaveUp"}))
-            unless on (job, instance) vllm_supervisor_ready == 1)
-            * on (job, instance) group_left (kind)
-              topk by (job, instance) (1, last_over_time(vllm_supervisor_last_fault[30m]) == 1)
+            unless on (job, instance) vllm_supervisor_ready == 1
         labels: {severity: page}
         annotations:
-          summary: '{{ or $labels.server $labels.instance }} is down, and its supervisor gave up: {{ $labels.kind }}'
+          summary: >-
+            {{ or $labels.server $labels.instance }} is down, and its supervisor gave up:
+            {{ range printf "topk(1, last_over_time(vllm_supervisor_last_fault{job=%q,instance=%q}[30m]) == 1)" $labels.job $labels.instance | query }}{{ .Labels.kind }}{{ end }}
           description: Another restart is not expected to help. Read the diagnosis at the end of the log, and fix the cause.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmgaveup'
 
@@ -62,8 +81,8 @@ groups:
       # half of the expression covers a target that had the fault before its first scrape.
       - alert: VllmHardwareFault
         expr: |
-          sum without (phase) (increase(vllm_supervisor_faults_total{kind="hardware_fault"}[1h])) > 0
-            or sum without (phase) (max_over_time(vllm_supervisor_faults_total{kind="hardware_fault"}[1h]) > 0
+          sum without (kind, phase) (increase(vllm_supervisor_faults_total{kind="hardware_fault"}[1h])) > 0
+            or sum without (kind, phase) (max_over_time(vllm_supervisor_faults_total{kind="hardware_fault"}[1h]) > 0
               unless vllm_supervisor_faults_total offset 1h)
         labels: {severity: page}
         annotations:
@@ -75,12 +94,13 @@ groups:
       # on disk, so it survives a restart of the container.
       - alert: VllmCrashLoop
         expr: |
-          (vllm_supervisor_consecutive_failures >= 5
-            or sum without (kind, phase) (increase(vllm_supervisor_faults_total{kind!="bad_output"}[1h])) >= 5)
-            * on (job, instance) group_left (kind) topk by (job, instance) (1, vllm_supervisor_last_fault == 1)
+          vllm_supervisor_consecutive_failures >= 5
+            or sum without (kind, phase) (increase(vllm_supervisor_faults_total{kind!="bad_output"}[1h])) >= 5
         labels: {severity: page}
         annotations:
-          summary: '{{ or $labels.server $labels.instance }} keeps failing; last fault: {{ $labels.kind }}'
+          summary: >-
+            {{ or $labels.server $labels.instance }} keeps failing; last fault:
+            {{ range printf "topk(1, last_over_time(vllm_supervisor_last_fault{job=%q,instance=%q}[30m]) == 1)" $labels.job $labels.instance | query }}{{ .Labels.kind }}{{ end }}
           description: The engine has failed five times in a row, or five times in one hour.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmcrashloop'
 
@@ -113,13 +133,13 @@ groups:
 
       # The sum gives one alert for each server, however many steps it has.
       - alert: VllmDegraded
-        expr: |
-          (sum without (step) (vllm_supervisor_degraded) > 0)
-            * on (job, instance) group_left (kind) topk by (job, instance) (1, vllm_supervisor_last_fault == 1)
+        expr: sum without (step) (vllm_supervisor_degraded) > 0
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: '{{ or $labels.server $labels.instance }} is running with safer flags, which may be slower; last fault: {{ $labels.kind }}'
+          summary: >-
+            {{ or $labels.server $labels.instance }} is running with safer flags, which may be slower; last fault:
+            {{ range printf "topk(1, last_over_time(vllm_supervisor_last_fault{job=%q,instance=%q}[30m]) == 1)" $labels.job $labels.instance | query }}{{ .Labels.kind }}{{ end }}
           description: Run `vllm-supervisor status` to see which flags differ from yours, and why.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmdegraded'
 
@@ -153,3 +173,63 @@ groups:
           summary: '{{ or $labels.server $labels.instance }} has given bad output, most likely because of NaN logits'
           description: Clients may have received useless answers with HTTP status 200.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmbadoutput'
+
+      - alert: VllmRequestsRefused
+        expr: vllm_supervisor_refusals > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} refuses a request that crashes its engine'
+          description: That request, and every identical one, gets HTTP status 422.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmrequestsrefused'
+
+      # A headless node and a gRPC server are never probed, and no operator can change that. The last
+      # line leaves them out.
+      - alert: VllmHangsUndetected
+        expr: |
+          vllm_supervisor_probe_exercises_model == 0 and vllm_supervisor_ready == 1
+            and sum without (outcome) (vllm_supervisor_probes_total) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} serves, but its probes do not run the model'
+          description: A hang would not be detected. Run `vllm-supervisor status` to see why.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmhangsundetected'
+
+      - alert: VllmCordoned
+        expr: vllm_supervisor_cordoned == 1
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} has been cordoned for over an hour'
+          description: Load balancers send it no requests until someone runs `vllm-supervisor uncordon`.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmcordoned'
+
+      # A pause with a deadline ends by itself, so it gets three more hours. Without a deadline, the
+      # remaining time is NaN, which fails the comparison.
+      - alert: VllmPaused
+        expr: |
+          vllm_supervisor_paused == 1
+            unless (vllm_supervisor_pause_remaining_seconds >= 0 unless vllm_supervisor_paused offset 3h == 1)
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} has been paused for a long time'
+          description: The engine is not restarted after a fault until the pause ends.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmpaused'
+
+      - alert: VllmReloadRolledBack
+        expr: sum without (outcome) (increase(vllm_supervisor_reloads_total{outcome="rolled_back"}[1h])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} has rolled back a reload'
+          description: The new launch did not serve, so the supervisor went back to the last good arguments.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmreloadrolledback'
+
+      - alert: VllmCommandDiffers
+        expr: vllm_supervisor_command_differs == 1
+        for: 2h
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ or $labels.server $labels.instance }} would run something else after a restart of its supervisor'
+          description: Run `vllm-supervisor status` to see the difference.
+          runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmcommanddiffers'
