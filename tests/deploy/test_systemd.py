@@ -38,6 +38,8 @@ def seen(tmp_path_factory):
             "-b",
             "--",
             "--unit=check.service",
+            # Nobody reads the console, so systemd would block once its status lines had filled it.
+            "--show-status=no",
         )
     finally:
         print((results / "errors").read_text())
@@ -76,6 +78,29 @@ def test_the_engine_can_write_flashinfers_kernels_and_reach_mps_but_no_more(seen
     assert seen["access"] == ["can-reach-mps", "can-write-kernels"]
 
 
+def test_a_slow_reload_outlasts_the_start_timeout(seen):
+    assert seen["slow reload"]["ActiveState"] == "reloading"
+    assert seen["slow reload"]["StatusText"].startswith("serving")
+    assert seen["slow reload's exit code"] == 0
+
+
+def test_a_reload_applies_the_new_arguments_and_variables_in_the_same_supervisor(seen):
+    expected = {"exit code": 0, "ActiveState": "active", "variable": "good", "hang-timeout": "2m"}
+    assert seen["reloaded"].items() >= expected.items()
+    assert {"--hf-overrides", '{"a": 1}'} <= set(seen["reloaded"]["argv"])
+    assert seen["reloaded"]["MainPID"] == seen["frozen"]["MainPID"]
+
+
+def test_a_bad_reload_fails_and_leaves_the_unit_active_as_it_was(seen):
+    before, after = seen["reloaded"], seen["rolled back"]
+    assert after["exit code"] == 1
+    assert after["launches"] == before["launches"] + 2
+    for name in ("ActiveState", "MainPID", "argv", "variable"):
+        assert after[name] == before[name]
+    assert after["StatusText"].startswith("serving")
+    assert "model_unsupported" in after["journal"]
+
+
 def test_a_stop_is_clean(seen):
     assert seen["stopped"]["ActiveState"] == "inactive"
     assert seen["stopped"]["ExecMainStatus"] == "0"
@@ -83,7 +108,7 @@ def test_a_stop_is_clean(seen):
 
 def test_exit_78_stays_failed_after_one_launch(seen):
     assert seen["hopeless"]["ExecMainStatus"] == "78"
-    assert seen["hopeless"]["launches"] == 4
+    assert seen["hopeless"]["launches"] == seen["launches before the hopeless one"] + 1
     assert "model_unsupported" in seen["hopeless"]["StatusText"]
 
 
