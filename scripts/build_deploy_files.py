@@ -1,13 +1,21 @@
-"""Writes the generated files in deploy/: the dashboard and the PrometheusRule."""
+"""Writes the generated files in deploy/.
+
+They are the dashboard, the chart's values schema, the chart's copies of the rules and the
+dashboard, and the plain manifests, which Helm renders from the chart.
+"""
 
 import json
 import re
-import textwrap
+import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "helm/vllm-supervisor"
 SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 STATES = {"serving": "green", "starting": "blue", "stopping": "yellow"}
 STATES |= {"backoff": "orange", "failed": "red"}
@@ -36,6 +44,10 @@ DESCRIPTIONS = {
     "Ready standbys and replicas": "The places to which each server could move its requests now.",
     "Failovers and stalls": "A stall is an unusually long time without progress.",
     "Time until requests move": "It is five times the longest normal gap in progress, by default.",
+    "Cordons, pauses and reloads": (
+        "The number of servers in each condition. A server differs if a restart of its supervisor "
+        "would run something else."
+    ),
 }
 
 Json = dict[str, Any]
@@ -183,6 +195,11 @@ def panels() -> Iterator[Json]:
     gap = ("max by (server) (@longest_gap_seconds)", "{{server}} longest gap")
     yield panel("timeseries", "Time until requests move", 8, "s", timeout, gap, min=0)
 
+    conditions = {name: name for name in ("cordoned", "paused", "reloading")}
+    conditions["command_differs"] = "differs"
+    counts = ((f"sum(@{metric})", legend) for metric, legend in conditions.items())
+    yield panel("timeseries", "Cordons, pauses and reloads", 24, "short", *counts, min=0)
+
 
 def laid_out(items: Iterator[Json]) -> Iterator[Json]:
     x = y = 0
@@ -229,20 +246,122 @@ def dashboard() -> str:
     return json.dumps(document, indent=1) + "\n"
 
 
-def prometheus_rule() -> str:
+def setting_names() -> list[str]:
+    # This module needs only the standard library, so the package need not be installed.
+    sys.path.insert(0, str(ROOT / "supervisor"))
+    from vllm_supervisor.model.settings import NAMES
+
+    # The chart sets these itself, because its probes, mounts and Services depend on them.
+    return sorted({*NAMES, "rules"} - {"config", "listen", "proxy", "state-dir"})
+
+
+def values_schema() -> str:
+    def fields(**properties: Json) -> Json:
+        return {"type": "object", "additionalProperties": False, "properties": properties}
+
+    def of_type(name: str, **limits: Any) -> Json:
+        return {"type": name, **limits}
+
+    def one_of(*choices: str) -> Json:
+        return {"enum": choices}
+
+    text, switch, mapping = map(of_type, ("string", "boolean", "object"))
+    mappings = of_type("array", items=mapping)
+    labels = of_type("object", additionalProperties=text)
+    size = of_type("string", pattern=r"^[0-9.]+[KMGTP]i?$")
+    volume = {"size": size, "storageClassName": text, "hostPath": of_type("string", pattern="^/")}
+    schema = fields(
+        nameOverride=of_type("string", pattern="^([a-z]([-a-z0-9]{0,50}[a-z0-9])?)?$"),
+        image=fields(
+            repository=of_type("string", minLength=1),
+            tag=text,
+            pullPolicy=one_of("", "Always", "IfNotPresent", "Never"),
+        ),
+        model=text,
+        args=of_type("array", items={"type": ["string", "number"]}),
+        port=of_type("integer", minimum=1, maximum=65535 - 1000),
+        vllmConfig=mapping,
+        settings=fields(**{name: {} for name in setting_names()}),
+        onConfigChange=one_of("wait", "roll"),
+        secret=text,
+        env=mappings,
+        replicas=of_type("integer", minimum=0),
+        proxy=switch,
+        failover=switch,
+        readinessPath=one_of("", "/accepting", "/readyz"),
+        nodes=of_type("integer", minimum=1),
+        resources=mapping,
+        storage=fields(
+            state=fields(**volume), cache=fields(**volume, existingClaim=text), sharedMemory=size
+        ),
+        service=fields(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=labels),
+        networkPolicy=fields(
+            enabled=switch, adminFrom=mappings, apiFrom=mappings, extraIngress=mappings
+        ),
+        monitoring=fields(
+            podMonitor=switch,
+            rules=switch,
+            dashboard=switch,
+            labels=labels,
+            otherReleases=of_type("array", items=text),
+        ),
+        # A worker's wait for its leader is 25 s shorter, and a wait of 0 would have no limit.
+        terminationGracePeriodSeconds=of_type("integer", minimum=30),
+        podSecurityContext=mapping,
+        securityContext=mapping,
+        podLabels=labels,
+        podAnnotations=labels,
+        extraVolumes=mappings,
+        extraVolumeMounts=mappings,
+        imagePullSecrets=mappings,
+        nodeSelector=labels,
+        tolerations=mappings,
+        affinity=mapping,
+        topologySpreadConstraints=mappings,
+        priorityClassName=text,
+        runtimeClassName=text,
+        serviceAccountName=text,
+    )
+    schema["properties"]["global"] = mapping  # Helm adds it when this is a subchart.
+    head = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    return json.dumps(head | schema, indent=1) + "\n"
+
+
+def chart_rules() -> str:
+    """Helm packages only what is inside a chart, so the chart needs a copy."""
     rules = (DEPLOY / "prometheus/rules.yml").read_text()
-    return (
-        "# Made by `make deploy-files` from deploy/prometheus/rules.yml.\n"
-        "apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\n"
-        "metadata:\n  name: vllm-supervisor\nspec:\n"
-    ) + textwrap.indent(rules[rules.index("groups:") :], "  ")
+    return "# The source is deploy/prometheus/rules.yml.\n" + rules[rules.index("groups:") :]
 
 
-FILES = {
-    DEPLOY / "grafana/dashboards/vllm-supervisor.json": dashboard,
-    DEPLOY / "kubernetes/monitoring/prometheus-rule.yaml": prometheus_rule,
-}
+def manifest(release: str, values: str, *templates: str) -> str:
+    helm = shutil.which("helm", path=ROOT / ".deploy-tools/conda/bin") or shutil.which("helm")
+    if helm is None:
+        sys.exit("This needs Helm. Put it on PATH, or run `make .deploy-tools/.installed`.")
+    argv = [helm, "template", release, str(CHART), f"--values={DEPLOY}/helm/values/{values}.yaml"]
+    argv += [f"--show-only=templates/{name}.yaml" for name in templates]
+    rendered = subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
+    documents = re.split(r"^---\n# Source: .*\n", rendered, flags=re.MULTILINE)[1:]
+    head = f"# Made by `make deploy-files` from the chart, with deploy/helm/values/{values}.yaml.\n"
+    return head + "---\n".join(document.strip() + "\n" for document in documents)
+
+
+def files() -> Iterator[tuple[Path, str]]:
+    """The chart's files come first, because the manifests are rendered from them."""
+    yield DEPLOY / "grafana/dashboards/vllm-supervisor.json", dashboard()
+    yield CHART / "files/dashboard.json", dashboard()
+    yield CHART / "files/rules.yml", chart_rules()
+    yield CHART / "values.schema.json", values_schema()
+    for folder, names in (
+        ("base", ("statefulset", "service", "config-map", "disruption-budget")),
+        ("monitoring", ("pod-monitor", "prometheus-rule")),
+    ):
+        for name in names:
+            path = DEPLOY / "kubernetes" / folder / f"{name}.yaml"
+            yield path, manifest("vllm-supervisor", "plain", name)
+    group = manifest("vllm-multi-node", "multi-node", "leader-worker-set", "service", "config-map")
+    yield DEPLOY / "kubernetes/multi-node/leader-worker-set.yaml", group
+
 
 if __name__ == "__main__":
-    for path, content in FILES.items():
-        path.write_text(content())
+    for path, content in files():
+        path.write_text(content)

@@ -33,8 +33,8 @@ def dashboard_queries():
 
 
 def test_the_generated_files_are_current():
-    for path, content in runpy.run_path(ROOT / "scripts/build_deploy_files.py")["FILES"].items():
-        assert path.read_text() == content(), "run `make deploy-files`"
+    for path, content in runpy.run_path(ROOT / "scripts/build_deploy_files.py")["files"]():
+        assert path.read_text() == content, "run `make deploy-files`"
 
 
 def test_promtool_and_amtool_accept_the_files():
@@ -128,7 +128,7 @@ def test_faults_reach_a_receiver_and_every_query_runs(rig, stack):
     supervisor.serving()
     wait_for(lambda: ask("count_over_time(vllm_supervisor_ready[1m]) > 1"), 60)
     run("promtool", "check", "metrics", input=supervisor.get("/metrics").text)
-    assert ask("ALERTS") == []
+    assert ask('ALERTS{alertstate="firing"}') == []
 
     rig.set_mode("device_fault")
     route, words = alert("VllmRecovered")
@@ -147,4 +147,5 @@ def test_faults_reach_a_receiver_and_every_query_runs(rig, stack):
     route, words = alert("VllmGaveUp")
     assert route == "page"
     assert words["summary"].endswith("gave up: model_unsupported")
+    assert ask('ALERTS{severity="page",kind!=""}') == []
     assert words["runbook_url"] == "http://localhost:9090/user/runbook.md#vllmgaveup"

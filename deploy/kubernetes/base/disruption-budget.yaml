@@ -1,3 +1,4 @@
+# Made by `make deploy-files` from the chart, with deploy/helm/values/plain.yaml.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -7,4 +8,5 @@ spec:
   # A pod on a broken GPU must not keep its node from being drained.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {app.kubernetes.io/name: vllm-supervisor}
+    matchLabels:
+      app.kubernetes.io/name: vllm-supervisor

@@ -1,3 +1,4 @@
+# Made by `make deploy-files` from the chart, with deploy/helm/values/plain.yaml.
 # This is a StatefulSet, so that each replica keeps its own history, incidents and caches.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -8,10 +9,12 @@ spec:
   replicas: 1
   podManagementPolicy: Parallel
   selector:
-    matchLabels: {app.kubernetes.io/name: vllm-supervisor}
+    matchLabels:
+      app.kubernetes.io/name: vllm-supervisor
   template:
     metadata:
-      labels: {app.kubernetes.io/name: vllm-supervisor}
+      labels:
+        app.kubernetes.io/name: vllm-supervisor
     spec:
       # This leaves time for preStop, drain-timeout and stop-timeout.
       terminationGracePeriodSeconds: 75
@@ -19,14 +22,20 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile:
+          type: RuntimeDefault
       containers:
         - name: vllm
-          image: vllm-supervisor
-          args: [Qwen/Qwen3-0.6B, --port, "8000"]
+          image: "vllm-supervisor"
+          args:
+            - "Qwen/Qwen3-0.6B"
+            - "--port"
+            - "8000"
+          env:
+            - {name: VLLM_SUPERVISOR_CONFIG, value: /etc/vllm-supervisor/supervisor.yaml}
           # This Secret may hold HF_TOKEN, VLLM_API_KEY and VLLM_SUPERVISOR_WEBHOOK.
           envFrom:
-            - secretRef: {name: vllm-supervisor, optional: true}
+            - secretRef: {name: "vllm-supervisor", optional: true}
           ports:
             - {name: http, containerPort: 8000}
             - {name: supervisor, containerPort: 9000}
@@ -43,7 +52,9 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: supervisor}
+            # This keeps the only replica in its Service while the proxy holds requests. With several
+            # replicas, use /readyz, so that new requests go to one that serves.
+            httpGet: {path: /accepting, port: supervisor}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
@@ -52,16 +63,23 @@ spec:
             preStop:
               exec: {command: [sleep, "5"]}
           terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            limits:
+              nvidia.com/gpu: 1
+            requests:
+              cpu: "2"
+              memory: 16Gi
           securityContext:
             allowPrivilegeEscalation: false
-          resources:
-            requests: {cpu: "2", memory: 16Gi}
-            limits: {nvidia.com/gpu: 1}
           volumeMounts:
+            # With a subPath, the pod would never see a change to the ConfigMap.
+            - {name: config, mountPath: /etc/vllm-supervisor, readOnly: true}
             - {name: state, mountPath: /var/lib/vllm-supervisor}
             - {name: cache, mountPath: /root/.cache}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        - name: config
+          configMap: {name: vllm-supervisor}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 16Gi}
   volumeClaimTemplates:

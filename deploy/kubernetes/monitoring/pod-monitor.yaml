@@ -1,3 +1,4 @@
+# Made by `make deploy-files` from the chart, with deploy/helm/values/plain.yaml.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -5,7 +6,9 @@ metadata:
 spec:
   selector:
     matchExpressions:
-      - {key: app.kubernetes.io/name, operator: In, values: [vllm-supervisor, vllm-multi-node]}
+      - key: app.kubernetes.io/name
+        operator: In
+        values: ["vllm-supervisor","vllm-multi-node"]
   # The dashboard pairs a supervisor with its engine by the label `server`.
   podMetricsEndpoints:
     - port: supervisor

@@ -1,0 +1,48 @@
+{{- define "vllm-supervisor.name" -}}
+{{ .Values.nameOverride | default .Release.Name }}
+{{- end }}
+
+{{/*
+The one label that selects a release's pods. A StatefulSet's selector cannot change, so a second
+label would keep the chart from being applied over the plain manifests of an earlier version.
+*/}}
+{{- define "vllm-supervisor.label" -}}
+app.kubernetes.io/name: {{ include "vllm-supervisor.name" . }}
+{{- end }}
+
+{{- define "vllm-supervisor.adminPort" -}}
+{{ add .Values.port 1000 }}
+{{- end }}
+
+{{/* This and the next two give an empty text for "no". */}}
+{{- define "vllm-supervisor.isGroup" -}}
+{{ if gt (int .Values.nodes) 1 }}yes{{ end }}
+{{- end }}
+
+{{/* In a group, the supervisor exits after a fault, so its proxy could hold no request. */}}
+{{- define "vllm-supervisor.hasProxy" -}}
+{{ if and .Values.proxy (not (include "vllm-supervisor.isGroup" .)) }}yes{{ end }}
+{{- end }}
+
+{{- define "vllm-supervisor.hasFailover" -}}
+{{ if and .Values.failover (gt (int .Values.replicas) 1) }}{{ include "vllm-supervisor.hasProxy" . }}{{ end }}
+{{- end }}
+
+{{/* LeaderWorkerSet makes a headless Service with the name of the group. */}}
+{{- define "vllm-supervisor.serviceName" -}}
+{{ include "vllm-supervisor.name" . }}{{ if include "vllm-supervisor.isGroup" . }}-api{{ end }}
+{{- end }}
+
+{{- define "vllm-supervisor.configFiles" -}}
+{{- $settings := dict "version" 1 }}
+{{- range $name, $value := .Values.settings }}
+{{- /* Helm reads `standby: off` as false, which only a switch would accept. */}}
+{{- $_ := set $settings $name (kindIs "bool" $value | ternary (eq (toString $value) "true" | ternary "on" "off") $value) }}
+{{- end -}}
+supervisor.yaml: |
+  {{- toYaml $settings | nindent 2 }}
+{{- with .Values.vllmConfig }}
+vllm.yaml: |
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
