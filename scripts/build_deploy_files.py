@@ -286,13 +286,16 @@ def values_schema() -> str:
         secret=text,
         env=mappings,
         replicas=of_type("integer", minimum=0),
+        autoscaled=switch,
         proxy=switch,
         failover=switch,
         readinessPath=one_of("", "/accepting", "/readyz"),
         nodes=of_type("integer", minimum=1),
         resources=mapping,
         storage=fields(
-            state=fields(**volume), cache=fields(**volume, existingClaim=text), sharedMemory=size
+            state=fields(**volume, folderPerPod=switch),
+            cache=fields(**volume, existingClaim=text),
+            sharedMemory=size,
         ),
         service=fields(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=labels),
         networkPolicy=fields(

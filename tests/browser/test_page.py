@@ -187,7 +187,7 @@ def test_a_pause_and_a_reload(rig, tab):
     tab.shows("#reload", "Done")
     tab.shows("h1", "other")
     tab.open_details()
-    tab.shows("#notices", "Command differs", "serve other", "serve fake")
+    tab.shows("#notices", "Command differs")
 
 
 class Gateway:

@@ -11,6 +11,7 @@ secret: keys
 env:
   - {name: VLLM_LOGGING_LEVEL, value: DEBUG}
 replicas: 2
+autoscaled: true
 proxy: true
 failover: true
 readinessPath: /accepting

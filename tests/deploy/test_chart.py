@@ -57,12 +57,32 @@ def test_every_value_has_a_default_a_schema_and_a_test():
         ("settings: {listen: '127.0.0.1:1'}", "listen"),
         ("args: [--port=8001]", "Take --port=8001 out of args"),
         ("model: ''", "Set model"),
+        ("{args: [--config, a.yaml], vllmConfig: {seed: 1}}", "Take --config out of args"),
+        ("{proxy: false, settings: {standby: awake}}", "standby needs the proxy"),
+        (f"{{nodes: 2, nameOverride: {'a' * 49}}}", "at most 48 characters"),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(values, named):
     done = try_to_render(values)
     assert done.returncode == 1
     assert named in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "text", "count"),
+    [
+        ("nodes: 2", "$(POD_NAMESPACE)/$(POD_NAME)", 2),
+        ("{replicas: 3, autoscaled: true}", "replicas: 3", 0),
+        (
+            "{networkPolicy: {apiFrom: [{podSelector: {}}]}, monitoring: {podMonitor: true}}",
+            "- port: 8000",
+            2,
+        ),
+    ],
+)
+def test_the_rarer_values_reach_the_objects(values, text, count):
+    done = try_to_render(values)
+    assert (done.returncode, done.stdout.count(text)) == (0, count)
 
 
 def test_the_supervisor_reads_the_settings_as_they_were_written(tmp_path):

@@ -52,7 +52,7 @@ def test_settings_alone_apply_to_the_running_engine(rig):
         words = ("--supervisor-hang-timeout=1", "--supervisor-webhook", hook.url)
         assert "runs on" in rig.command("reload", "--", *words).stdout
         assert supervisor.status()["engine_pid"] == engine
-        assert hook.url not in json.dumps(supervisor.status())
+        assert hook.url not in rig.command("status").stdout
         supervisor.await_probes(2)
         rig.set_mode("frozen")
         assert wait_for(lambda: hook.posts)[0]["kind"] == "engine_hang"
@@ -82,7 +82,7 @@ def test_what_cannot_work_is_refused_by_name_and_stops_nothing(rig):
     secrets = ("--api-k", "SECRET", "--supervisor-standby-env=MY_TOKEN=SECRET")
     rig.command("reload", "--replace-all", *arguments(rig, *secrets, "--supervisor-backoff=soon"))
     assert supervisor.status()["command"]["differs"]
-    assert "SECRET" not in supervisor.get("/status").text
+    assert "SECRET" not in rig.command("status").stdout
     assert rig.command("reload", "fake").returncode == 2
     assert supervisor.serving()["engine_pid"] == engine
     assert rig.command("reload", "--force", *arguments(rig, model=model)).returncode == 0
@@ -100,7 +100,8 @@ def test_steps_stay_with_the_arguments_that_needed_them(rig):
     has_step = ["--enforce-eager" in rig.launch(number)["argv"] for number in (2, 3, 4, 5)]
     assert has_step == [False, True, True, False]
     assert "goes without eager" in supervisor.events("reload_asked")[-1]["detail"]
-    command = supervisor.status()["command"]
+    assert supervisor.status()["command"]["running"] is None
+    command = json.loads(rig.command("status", "--json").stdout)["command"]
     assert ("--max-num-seqs" in command["running"], "--max-num" in command["on_restart"]) == (
         True,
         False,

@@ -161,7 +161,7 @@ async def test_a_new_key_is_demanded_and_both_keys_stay_hidden(site):
         )
         assert reply.status == expected
     assert supervisor.status()["command"]["differs"]
-    shown = json.dumps([supervisor.status(), supervisor.events()])
+    shown = json.dumps([site.rig.command("status").stdout, supervisor.events()])
     assert "first-key" not in shown
     assert "second-key" not in shown
 

@@ -7,6 +7,9 @@ args:
 resources:
   requests: {cpu: "16", memory: 256Gi}
   limits: {nvidia.com/gpu: 8}
+# Each pod takes a whole node, so it can use that node's folder.
+storage:
+  state: {folderPerPod: false}
 # What RDMA needs depends on the cluster, so these pods have the cluster's defaults.
 podSecurityContext: null
 securityContext: null

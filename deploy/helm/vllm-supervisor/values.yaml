@@ -30,6 +30,8 @@ env: []
 
 # The number of servers. On several nodes, each is a group of pods.
 replicas: 1
+# Leave the StatefulSet's count to an autoscaler. `replicas` then only chooses the mode.
+autoscaled: false
 # Keep requests alive through a restart or a reload. It is not used on several nodes.
 proxy: true
 # With the proxy and several replicas, send requests to the others while one does not serve.
@@ -52,6 +54,8 @@ storage:
     size: 1Gi
     storageClassName: ""
     hostPath: /var/lib/vllm-supervisor
+    # Two pods on one node cannot share a folder, so each gets its own below the hostPath.
+    folderPerPod: true
   # The model and its compiled kernels.
   cache:
     size: 100Gi

@@ -52,9 +52,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            # This keeps the only replica in its Service while the proxy holds requests. With several
-            # replicas, use /readyz, so that new requests go to one that serves.
-            httpGet: {path: /accepting, port: supervisor}
+            httpGet: {path: /readyz, port: supervisor}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2

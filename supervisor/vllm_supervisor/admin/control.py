@@ -94,7 +94,7 @@ def _command_at(route: str) -> AdminCommand | None:
 async def _respond(store: StatusStore, actions: Actions, request: web.BaseRequest) -> web.Response:
     match request.method, route_of(request):
         case "GET", "/status":
-            return json_response(status.document(store))
+            return json_response(status.document(store, is_for_owner=True))
         case "GET", "/config":
             return json_response(actions.config())
         case "POST", "/stop":

@@ -68,6 +68,9 @@ def rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Running", command["running"]
         yield "On restart", f"a new supervisor would run: {command['on_restart']}"
     elif not command["changed_files"]:
-        yield "On restart", "a new supervisor would have other variables or keys than are in use"
+        yield (
+            "On restart",
+            "a new supervisor would have other arguments or variables than are in use",
+        )
     for path in command["changed_files"]:
         yield "Edited", f"{path} differs from what runs; `vllm-supervisor reload` applies it"

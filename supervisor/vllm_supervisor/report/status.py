@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
@@ -18,7 +18,10 @@ from vllm_supervisor.report.outlook import how_to_undo, outlook
 from vllm_supervisor.report.store import StatusStore
 
 
-def document(store: StatusStore) -> dict[str, Any]:
+def document(store: StatusStore, is_for_owner: bool = False) -> dict[str, Any]:
+    """A command line may hold a secret that we cannot recognise, so only the owner gets one."""
+    command = store.command()
+    command = command if is_for_owner else replace(command, running=None, on_restart=None)
     engine, latest, instance = store.engine(), store.latest, store.instance
     in_state = store.clock() - store.state_since
     return {
@@ -60,7 +63,7 @@ def document(store: StatusStore) -> dict[str, Any]:
             _brief(each) for each in reversed(store.incidents.values()) if each.faults
         ],
         "reload": _reload(store),
-        "command": asdict(store.command()),
+        "command": asdict(command),
         "requests": {outcome: store.traffic().outcomes[outcome] for outcome in RequestOutcome}
         | {"waiting": store.traffic().held},
         "refusals": [

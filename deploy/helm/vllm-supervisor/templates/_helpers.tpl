@@ -1,5 +1,11 @@
 {{- define "vllm-supervisor.name" -}}
-{{ .Values.nameOverride | default .Release.Name }}
+{{- $name := .Values.nameOverride | default .Release.Name }}
+{{- /* Kubernetes adds a hash to the name for a label, and a group adds its number too. */}}
+{{- $longest := include "vllm-supervisor.isGroup" . | empty | ternary 52 48 }}
+{{- if or (gt (len $name) $longest) (not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $name)) }}
+{{- fail (printf "%s cannot name a Service and its pods. Set nameOverride to a name that begins with a letter, has no dot, and has at most %d characters." $name $longest) }}
+{{- end }}
+{{- $name }}
 {{- end }}
 
 {{/*
@@ -35,6 +41,10 @@ app.kubernetes.io/name: {{ include "vllm-supervisor.name" . }}
 
 {{- define "vllm-supervisor.configFiles" -}}
 {{- $settings := dict "version" 1 }}
+{{- $standby := get (.Values.settings | default dict) "standby" | toString | lower }}
+{{- if and (has $standby (list "awake" "asleep")) (not (include "vllm-supervisor.hasProxy" .)) }}
+{{- fail "settings.standby needs the proxy, and one node." }}
+{{- end }}
 {{- range $name, $value := .Values.settings }}
 {{- /* Helm reads `standby: off` as false, which only a switch would accept. */}}
 {{- $_ := set $settings $name (kindIs "bool" $value | ternary (eq (toString $value) "true" | ternary "on" "off") $value) }}

@@ -3,6 +3,7 @@
 {{- $role := index . 1 }}
 {{- with index . 0 }}
 {{- $adminPort := include "vllm-supervisor.adminPort" . }}
+{{- $hasOwnFolder := and $role .Values.storage.state.folderPerPod }}
 {{- $rolls := or $role (eq .Values.onConfigChange "roll") -}}
 metadata:
   labels:
@@ -56,6 +57,9 @@ spec:
         - "--config"
         - "/etc/vllm-supervisor/vllm.yaml"
         {{- end }}
+        {{- if and .Values.vllmConfig (has "--config" .Values.args) }}
+        {{- fail "Take --config out of args, or vllmConfig out of the values. vLLM reads only one such file." }}
+        {{- end }}
         {{- range .Values.args }}
         {{- if regexMatch "^--(port|supervisor-(listen|config|state-dir))(=|$)" (toString .) }}
         {{- fail (printf "Take %s out of args. The probes and the mounts depend on it, so the chart sets it. For another port, set the value `port`." .) }}
@@ -80,6 +84,10 @@ spec:
         {{- if and (include "vllm-supervisor.hasFailover" .) (not (hasKey (.Values.settings | default dict) "failover")) }}
         - name: VLLM_SUPERVISOR_FAILOVER
           value: http://{{ include "vllm-supervisor.name" . }}-replicas.{{ .Release.Namespace }}.svc:{{ int .Values.port }}
+        {{- end }}
+        {{- if $hasOwnFolder }}
+        - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         {{- end }}
         {{- with .Values.env }}
         {{- toYaml . | nindent 8 }}
@@ -146,7 +154,7 @@ spec:
       volumeMounts:
         # With a subPath, the pod would never see a change to the ConfigMap.
         - {name: config, mountPath: /etc/vllm-supervisor, readOnly: true}
-        - {name: state, mountPath: /var/lib/vllm-supervisor}
+        - {name: state, mountPath: /var/lib/vllm-supervisor{{ if $hasOwnFolder }}, subPathExpr: "$(POD_NAMESPACE)/$(POD_NAME)"{{ end }}}
         - {name: cache, mountPath: /root/.cache}
         - {name: shm, mountPath: /dev/shm}
         {{- with .Values.extraVolumeMounts }}

@@ -24,6 +24,10 @@ spec:
     {{- with .Values.networkPolicy.adminFrom }}
     - ports:
         - port: {{ include "vllm-supervisor.adminPort" $ }}
+        {{- if and $.Values.monitoring.podMonitor $.Values.networkPolicy.apiFrom }}
+        # Prometheus also scrapes vLLM.
+        - port: {{ int $.Values.port }}
+        {{- end }}
       from:
         {{- toYaml . | nindent 8 }}
     {{- end }}

@@ -6,7 +6,9 @@ metadata:
   name: {{ include "vllm-supervisor.name" . }}
 spec:
   serviceName: {{ include "vllm-supervisor.name" . }}
+  {{- if not .Values.autoscaled }}
   replicas: {{ int .Values.replicas }}
+  {{- end }}
   podManagementPolicy: Parallel
   selector:
     matchLabels:

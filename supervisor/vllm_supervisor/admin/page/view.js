@@ -210,20 +210,12 @@ function notice(name, text, ...more) {
   );
 }
 
-function commandNotice({ running, on_restart: onRestart, changed_files: files }) {
+function commandNotice({ changed_files: files }) {
   return notice(
     "Command differs",
-    "A restart of the supervisor would run something other than what runs now.",
-    html(
-      "details",
-      {},
-      html("summary", {}, "What differs"),
-      rows(
-        running && row("Runs now", literal(running)),
-        onRestart && row("On restart", literal(onRestart)),
-        files.length > 0 && row("Edited files", files.map(literal)),
-      ),
-    ),
+    "A restart of the supervisor would run something other than what runs now. " +
+      "`vllm-supervisor status` shows the difference.",
+    files.length > 0 && rows(row("Edited files", files.map(literal))),
   );
 }
 
