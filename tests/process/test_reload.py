@@ -50,7 +50,10 @@ def test_settings_alone_apply_to_the_running_engine(rig):
     engine = supervisor.serving()["engine_pid"]
     with receiver() as hook:
         words = ("--supervisor-hang-timeout=1", "--supervisor-webhook", hook.url)
-        assert "runs on" in rig.command("reload", "--", *words).stdout
+        assert (
+            "new hang-timeout, webhook; the engine runs on"
+            in rig.command("reload", "--", *words).stdout
+        )
         assert supervisor.status()["engine_pid"] == engine
         assert hook.url not in rig.command("status").stdout
         supervisor.await_probes(2)
@@ -86,6 +89,20 @@ def test_what_cannot_work_is_refused_by_name_and_stops_nothing(rig):
     assert rig.command("reload", "fake").returncode == 2
     assert supervisor.serving()["engine_pid"] == engine
     assert rig.command("reload", "--force", *arguments(rig, model=model)).returncode == 0
+
+
+@pytest.mark.slow
+def test_no_restart_is_taken_while_a_reload_is_checked_and_a_cancel_stops_nothing(rig):
+    supervisor = rig.serve()
+    engine = supervisor.serving()["engine_pid"]
+    os.mkfifo(rig.folder / "blocks.yaml")
+    argv = [rig.program, "reload", *arguments(rig, "--config", "blocks.yaml")]
+    with subprocess.Popen(argv, env=rig.environ) as command:
+        wait_for(lambda: supervisor.metric("reloading"))
+        assert "a reload is in progress" in rig.command("restart").stderr
+        assert rig.command("reload", "--cancel").returncode == 0
+        assert command.wait(30) == 1
+    assert supervisor.serving()["engine_pid"] == engine
 
 
 @pytest.mark.slow

@@ -74,6 +74,8 @@ def test_no_request_is_lost_in_a_reload_or_in_its_rollback(real_server, tmp_path
         under_load(server, reload_a_broken_model)
 
         status = server.status()
+        assert server.metric("spare_fallbacks_total", reason="launch_failed") == 0
+        assert b"is used by process" not in server.stdout.read_bytes() + server.stderr.read_bytes()
         assert status["reload"]["state"] == "rolled_back"
         assert "NewForCausalLM" in status["reload"]["diagnosis"]["root_cause"]
         assert "--max-num-seqs=12" in psutil.Process(status["engine_pid"]).cmdline()

@@ -44,11 +44,16 @@ def reload(words: list[str]) -> int:
     if options.cancel:
         ask(socket, "/reload/cancel", body={})
         done = "The reload is cancelled. The last good arguments and settings stay."
+        if not ask(socket, "/status").json()["ready"]:
+            done += (
+                " The engine is being launched with them; `vllm-supervisor status` shows how far."
+            )
         print_done("reload", done, options.json)
         return ExitCode.OK
 
     supervisor = Running(socket)
     began = ask(socket, "/reload", body=asdict(_request(options, flags, arguments))).json()
+    remark(f"    0s  {began['detail']}")
     try:
         result, is_serving = _await_result(supervisor, began["number"])
     except KeyboardInterrupt:

@@ -20,7 +20,7 @@ from vllm_supervisor.core.machine.events import (
     StopAsked,
 )
 from vllm_supervisor.core.machine.table import Drop, Dropped
-from vllm_supervisor.core.service import step
+from vllm_supervisor.core.service import reloading, step
 from vllm_supervisor.core.service.events import CheckRoom, CordonAsked, RoomChecked, ServiceEvent
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.core.service.turn import Decision
@@ -209,6 +209,11 @@ class Daemon:
 
     async def _run_admin_command(self, command: AdminCommand) -> str | None:
         """Return None once the command has been carried out, or else the reason why not."""
+        # The state machine learns of a reload only after its checks.
+        if self._status.reloads.is_running and isinstance(
+            command, reloading.MUST_WAIT_FOR_A_RELOAD
+        ):
+            return reloading.IN_PROGRESS
         cannot_see_hang = self._service.active and not self._status.engine().probe_route
         if command == DrillAsked(Drill.HANG) and cannot_see_hang:
             return "no probe runs the model, so a hang would go unnoticed"

@@ -23,11 +23,7 @@ _LONGEST_REASON = 300
 def refuse_fixed_changes(old: ServiceSpec, new: ServiceSpec) -> None:
     """Raise UsageError, with the name of each thing that cannot change while we run."""
     was, now = old.public_target, new.public_target
-    changes = {
-        name: getattr(old.settings, field) != getattr(new.settings, field)
-        for name, field in NAMES.items()
-        if DEFINITIONS[field].is_fixed
-    }
+    changes = {name: DEFINITIONS[NAMES[name]].is_fixed for name in changed_settings(old, new)}
     changes |= {
         "the kind of engine": old.adapter is not new.adapter,
         f"the host (now {was.address.host})": was.address.host != now.address.host,
@@ -37,12 +33,19 @@ def refuse_fixed_changes(old: ServiceSpec, new: ServiceSpec) -> None:
         "the number of nodes": new.command.spans_nodes,
         "the TLS flags": old.has_proxy and _tls_of(old) != _tls_of(new),
     }
-    changes["state-dir"] |= old.folder.path.parent != new.folder.path.parent
+    changes["state-dir"] = old.folder.path.parent != new.folder.path.parent
     if names := [name for name, has_changed in changes.items() if has_changed]:
-        raise UsageError(
-            f"{' and '.join(names)} cannot change while the supervisor runs; "
-            "keep what it has now, or stop it and start it again"
-        )
+        advice = "keep what it has now, or stop it and start it again"
+        if was.address != now.address:
+            advice = "new arguments replace all the old ones, so repeat the model and the address"
+        raise UsageError(f"{' and '.join(names)} cannot change while the supervisor runs; {advice}")
+
+
+def changed_settings(old: ServiceSpec, new: ServiceSpec) -> tuple[str, ...]:
+    pairs = (
+        (name, getattr(old.settings, f), getattr(new.settings, f)) for name, f in NAMES.items()
+    )
+    return tuple(name for name, was, now in pairs if was != now)
 
 
 def launches_alike(old: ServiceSpec, new: ServiceSpec) -> bool:

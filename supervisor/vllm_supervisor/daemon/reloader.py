@@ -123,7 +123,8 @@ class Reloader:
                 detail, diagnosis = str(error), error.diagnosis
         detail = f"the reload is refused, and nothing was stopped: {detail}"
         self._status.reloads.note(ReloadState.REFUSED, detail, diagnosis)
-        log.warning("reload_refused", detail=detail)
+        cause = f". The cause: {diagnosis.root_cause}" if diagnosis else ""
+        log.warning("reload_refused", detail=detail + cause)
 
     async def _check(self, invocation: Invocation, force: bool) -> ReloadAsked:
         if (found := await within(_READ_TIMEOUT, in_thread(partial(_read, invocation)))) is None:
@@ -152,6 +153,7 @@ class Reloader:
             keeps_history=bool(new.key and old.key and not new.key.changes_since(old.key)),
             needs_launch=needs_launch,
             has_room=needs_launch and await self._has_room(),
+            changed_settings=reload_checks.changed_settings(old.spec, spec),
         )
 
     async def _refuse_what_would_fail(self, spec: ServiceSpec) -> None:

@@ -6,12 +6,16 @@ from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.names import Action, StandbyState
 from vllm_supervisor.model.text import duration
 
+_UNTIL_RESUME = "you run `vllm-supervisor resume`"
+
 
 def outlook(service: ServiceState) -> str:
     """Return the `Next` line."""
     current, has_standby = service.current, service.standby_state is StandbyState.READY
     if service.reload and not (service.reload.has_failed or service.is_stopping):
         return "the new launch will take over if it starts; if not, the last good arguments stay"
+    if service.paused_until and not service.is_stopping:
+        return what_next(current).replace(_UNTIL_RESUME, f"the pause ends or {_UNTIL_RESUME}")
     if service.active and current is not service.primary:
         return "the standby serves until the other engine is back"
     if service.active and has_standby and not (current.is_passive or current.history.rungs):
@@ -35,7 +39,7 @@ def what_next(instance: InstanceState) -> str:
         case SubState.OBSERVING if instance.settings.observe_only:
             return "observe-only is on, so the supervisor only waits, and exits if the engine does"
         case SubState.OBSERVING | SubState.PAUSED:
-            wait = "the supervisor will do nothing until you run `vllm-supervisor resume`"
+            wait = f"the supervisor will do nothing until {_UNTIL_RESUME}"
             return f"{wait}; {_next_launch(instance)}" if instance.next_launch_differs else wait
         case SubState.DIAGNOSING:
             return "the supervisor will diagnose the fault and choose a remedy"
@@ -72,7 +76,7 @@ def _next_launch(instance: InstanceState) -> str:
 def _while_serving(instance: InstanceState) -> str:
     history, settings = instance.history, instance.settings
     if instance.is_passive:
-        until = ", until you run `vllm-supervisor resume`" if instance.paused else ""
+        until = f", until {_UNTIL_RESUME}" if instance.paused else ""
         return f"the supervisor will report a fault but not restart the engine{until}"
     if instance.next_launch_differs:
         return _next_launch(instance)

@@ -62,6 +62,8 @@ def rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if reload := status.get("reload"):
         phase = f" ({reload['startup_phase']})" if reload["startup_phase"] else ""
         yield "Reload", reload["detail"] + phase
+        if fault := reload["diagnosis"]:
+            yield "", f"  {fault['kind']}: {fault['root_cause']}"
     if not (command := status.get("command")) or not command["differs"]:
         return
     if command["running"]:

@@ -29,7 +29,9 @@ def fail_start(instance: InstanceState, event: Faulted, now: float) -> Update:
 
 def check_spare(instance: InstanceState, event: Diagnosed, now: float) -> Update:
     failure = event.diagnosis
-    if instance.paused or not spare_may_have_caused(failure, instance.fault):
+    # In a reload, the new arguments are the likely cause, and the clients wait for the rollback.
+    is_explained = instance.role.is_reloading and not failure.curable
+    if instance.paused or is_explained or not spare_may_have_caused(failure, instance.fault):
         return _count_as_fault(instance, now)
     cause = f"{failure.kind}: {failure.root_cause}"
     instance = replace(instance, substate=SubState.DISCARDING_SPARE, spare_failure=cause)

@@ -36,6 +36,7 @@ class ReloadAsked(AdminCommand):
     """False if the engine would be launched just as it was."""
     has_room: bool = False
     """True if a launch fits beside the active engine."""
+    changed_settings: tuple[str, ...] = ()
 
 
 class CancelReloadAsked(AdminCommand):

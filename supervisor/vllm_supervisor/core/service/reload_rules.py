@@ -23,7 +23,9 @@ def begin(turn: Turn, event: ReloadAsked) -> Dropped | None:
         return Dropped(Drop.REJECTED, "a fault is being diagnosed; ask again in a moment")
     if not reloading.needs_launch(service, event):
         turn.service = reloading.with_settings(service, event.setup)
-        detail = "reloaded the settings; nothing has changed for the engine, so it runs on"
+        names = ", ".join(event.changed_settings)
+        news = f"applied the new {names}" if names else "found nothing that has changed"
+        detail = f"the reload has {news}; the engine runs on"
         turn.record(service.current_slot, Reason.SETTINGS_RELOADED, detail)
         return None
     if service.has_standby and roles.should_swap(service, is_urgent=True):
@@ -52,7 +54,7 @@ def end_if_over(turn: Turn) -> bool:
         return False
     if reloading.has_started(service):
         turn.service = reloading.succeeded(service)
-        turn.record(slot, Reason.RELOADED, "reloaded: the new launch has started")
+        turn.record(slot, Reason.RELOADED, "reloaded: the new engine works")
     elif reloading.is_rolled_back(service):
         turn.service = replace(service, reload=None)
     elif turn.has_survivors_in == slot:

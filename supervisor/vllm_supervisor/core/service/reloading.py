@@ -9,7 +9,14 @@ from dataclasses import replace
 from math import inf
 
 from vllm_supervisor.core.machine import commands
-from vllm_supervisor.core.machine.events import AdminCommand
+from vllm_supervisor.core.machine.events import (
+    AdminCommand,
+    DrillAsked,
+    PinAsked,
+    ResetAsked,
+    RestartAsked,
+    UnpinAsked,
+)
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.remedy.history import History, changes_of
 from vllm_supervisor.core.service import renewal, roles
@@ -18,6 +25,7 @@ from vllm_supervisor.core.service.state import Reload, ServiceState
 from vllm_supervisor.core.setup import Setup
 from vllm_supervisor.model.names import Action, Phase, State
 
+MUST_WAIT_FOR_A_RELOAD = (RestartAsked, DrillAsked, ResetAsked, PinAsked, UnpinAsked)
 IN_PROGRESS = "a reload is in progress; wait for it, or run `vllm-supervisor reload --cancel`"
 
 

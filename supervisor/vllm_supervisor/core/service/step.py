@@ -14,13 +14,10 @@ from vllm_supervisor.core.machine.events import (
     Event,
     LaunchEvent,
     PauseAsked,
-    PinAsked,
-    ResetAsked,
     RestartAsked,
     ResumeAsked,
     StopAsked,
     Terminated,
-    UnpinAsked,
 )
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.machine.table import Drop, Dropped
@@ -39,8 +36,6 @@ from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.core.service.turn import Decision, Turn
 from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.settings import Settings
-
-_NOT_IN_A_RELOAD = (RestartAsked, DrillAsked, ResetAsked, PinAsked, UnpinAsked)
 
 
 def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
@@ -62,7 +57,7 @@ def step(service: ServiceState, event: ServiceEvent, now: float) -> list[Decisio
 
 def _take(turn: Turn, event: ServiceEvent) -> Dropped | None:
     service = turn.service
-    if service.reload and isinstance(event, _NOT_IN_A_RELOAD):
+    if service.reload and isinstance(event, reloading.MUST_WAIT_FOR_A_RELOAD):
         return Dropped(Drop.REJECTED, reloading.IN_PROGRESS)
     match event:
         case TrafficSeen():

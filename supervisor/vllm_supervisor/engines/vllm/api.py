@@ -95,7 +95,8 @@ class VllmProxySupport(ProxySupport[VllmCommand]):
             arguments = arguments.without(flag)
         return replace(
             command,
-            arguments=arguments.with_values(flags.UDS, path),
+            # As it stops, vLLM logs the command line of whatever has its port, API key included.
+            arguments=arguments.with_values(flags.UDS, path).with_values(flags.PORT, "0"),
             # A Unix socket has no address to list, and only the proxy can open this one.
             variables={**command.variables, _TRUSTED_PROXIES: "*"},
         )
