@@ -1,5 +1,6 @@
-"""Reloads of a real vLLM, under load."""
+"""Reloads of a real vLLM, under load. CLIENTS sets the number of clients, up to 8."""
 
+import os
 import subprocess
 import threading
 import time
@@ -14,6 +15,7 @@ from tests.real_vllm.test_failover import AWAKE, QUICK, customers_of
 from tests.real_vllm.test_proxy import speller
 
 pytestmark = pytest.mark.long
+CLIENTS = int(os.environ.get("CLIENTS", 8))
 
 
 class TimedChunks(list):
@@ -29,7 +31,7 @@ class TimedChunks(list):
 
 
 def under_load(server, operate):
-    """Eight clients keep asking, and get whole answers. Return the longest pause of a stream."""
+    """The clients keep asking, and get whole answers. Return the longest pause of a stream."""
     done, answered = threading.Event(), []
 
     def keep_asking(number):
@@ -39,13 +41,13 @@ def under_load(server, operate):
             customer.ask()
             answered.append(customer)
 
-    with ThreadPoolExecutor(8) as pool:
-        clients = [pool.submit(keep_asking, number) for number in range(8)]
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [pool.submit(keep_asking, number) for number in range(CLIENTS)]
         try:
             operate()
         finally:
             done.set()
-    assert [client.exception() for client in clients] == [None] * 8
+    assert [client.exception() for client in clients] == [None] * CLIENTS
     for customer in answered:
         customer.assert_has_one_whole_answer(speller(server))
     pauses = [b - a for c in answered if c.streams for a, b in pairwise(c.chunks.times)]
