@@ -42,7 +42,9 @@ def cut_to(shape, value):
 
 
 def without_corrections(value):
-    """Remove what two steps have gained, without which they did not fully work."""
+    """Remove what two steps and the proxy have gained, without which they did not fully work."""
+    if isinstance(value, list) and value[-2:] == ["--port", "0"]:
+        value = value[:-2]
     if isinstance(value, dict):
         return {key: without_corrections(each) for key, each in value.items()}
     if isinstance(value, list):
