@@ -9,10 +9,8 @@ import os
 import random
 import shutil
 import signal
-from pathlib import Path
 
 import aiohttp
-import psutil
 import pytest
 
 from tests.marks import slow
@@ -179,8 +177,9 @@ async def test_a_browsers_preflight_waits_for_the_engine(site):
 async def test_an_engine_whose_socket_file_is_removed_goes_on_serving(site):
     supervisor = site.start()
     for restarts in (0, 1):
-        engine = psutil.Process(supervisor.serving(restarts)["engine_pid"])
-        shutil.rmtree(Path(engine.cmdline()[-1]).parent)
+        supervisor.serving(restarts)
+        (socket_file,) = site.rig.runtime_root.glob("*/engine.sock")
+        shutil.rmtree(socket_file.parent)
         await asyncio.to_thread(supervisor.await_probes, 3)
         await assert_answered(site, body_of(0))
         assert supervisor.status()["restarts"] == restarts
