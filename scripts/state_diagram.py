@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from vllm_supervisor.core.machine.events import ReloadOrdered, RestartAsked, StopAsked
+from vllm_supervisor.core.machine.events import RelaunchOrdered, RestartAsked, StopAsked
 from vllm_supervisor.core.machine.table import TABLE
 
 PAGE = Path(__file__).parents[1] / "docs/architecture.md"
 # Nearly every state takes these three, and their arrows would hide the others.
-_LEFT_OUT = {RestartAsked, ReloadOrdered, StopAsked}
+_LEFT_OUT = {RestartAsked, RelaunchOrdered, StopAsked}
 
 
 def diagram() -> str:

@@ -31,7 +31,7 @@ from vllm_supervisor.core.machine.events import (
     PinAsked,
     Progressed,
     Ready,
-    ReloadOrdered,
+    RelaunchOrdered,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
@@ -55,7 +55,7 @@ from vllm_supervisor.report.outlook import what_next
 STOP = StopAsked("SIGTERM")
 COMMANDS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked(), LiftRefusalsAsked())
 ORDERS = (LaunchOrdered(), WakeOrdered(), EndOrdered("a test asks"))
-ORDERS += (ReloadOrdered(Reason.RELOAD_ASKED, "a test asks"),)
+ORDERS += (RelaunchOrdered(Reason.RELOAD_ASKED, "a test asks"),)
 
 
 def every_event(launch):

@@ -7,6 +7,7 @@ from zlib import crc32
 
 from vllm_supervisor.model.names import SITE_RULE
 from vllm_supervisor.model.records import Diagnosis, SiteRule
+from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.model.text import redact, secrets_in
 from vllm_supervisor.model.values import Plan
 
@@ -66,6 +67,10 @@ class Command(ABC):
     def spans_nodes(self) -> bool:
         """True if launches on other nodes take part, so that this one cannot restart alone."""
 
+    def needs_orchestrator(self, settings: Settings) -> bool:
+        """True if only a restart of all nodes from outside can launch this command again."""
+        return self.spans_nodes and not settings.group_secret
+
     @property
     @abstractmethod
     def steps(self) -> Mapping[str, StepTraits]:
@@ -90,6 +95,16 @@ class Command(ABC):
     @abstractmethod
     def accepts(self, change: Change) -> bool:
         """True if this engine has the step, and the value is valid. A stored one may not be."""
+
+    def for_peer(self, change: Change) -> Change:
+        """Return the change as another node may get it. A path must not leave this node."""
+        return change
+
+    def from_peer(self, change: Change, rules: Sequence[SiteRule]) -> Change | None:
+        """Return this node's form of a change that `for_peer` has made, or None if it is wrong."""
+        if change.step == SITE_RULE:
+            return change if change in map(change_by, rules) else None
+        return change if self.accepts(change) and not isinstance(change.value, str) else None
 
     def first_rung(self, fault: Diagnosis, rungs: Sequence[Changes]) -> Changes:
         """Choose among the rungs of the plan that are still possible. There is at least one."""

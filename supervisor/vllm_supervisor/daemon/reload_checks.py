@@ -30,7 +30,7 @@ def refuse_fixed_changes(old: ServiceSpec, new: ServiceSpec) -> None:
         f"the port (now {was.address.port})": was.address.port != now.address.port,
         "the socket file": was.uds != now.uds,
         "the protocol": was.protocol is not now.protocol,
-        "the number of nodes": new.command.spans_nodes,
+        "the number of nodes": new.command.spans_nodes != old.command.spans_nodes,
         "the TLS flags": old.has_proxy and _tls_of(old) != _tls_of(new),
     }
     changes["state-dir"] = old.folder.path.parent != new.folder.path.parent

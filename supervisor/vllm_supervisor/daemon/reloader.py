@@ -140,6 +140,8 @@ class Reloader:
         # A launch reports its model only once it serves.
         is_same_model = bool(model) and (service.active is None or model == service.active.model)
         needs_launch = not (is_same_model and reload_checks.launches_alike(old.spec, spec))
+        if needs_launch and service.group:
+            raise _RefusedError(reloading.NOT_IN_A_GROUP)
         if needs_launch and not force:
             await self._refuse_what_would_fail(spec)
         for warning in (each for each in spec.warnings if each not in old.spec.warnings):

@@ -222,6 +222,19 @@ class FaultKind(Name):
         is_startup_only=False,
         is_unexplained=False,
     )
+    NODE_LOST = "node_lost", Traits(
+        explanation="The engine needs every node of its group, and this one cannot take part.",
+        advice=(
+            "On that node, check that the supervisor runs, and read its log.",
+            "Check that it can reach the group-port of the first node.",
+        ),
+        is_curable=True,
+        origin=Origin.MACHINE,
+        degrade=Degrade.NEVER,
+        triggers=Trigger.NOTHING,
+        is_startup_only=False,
+        is_unexplained=False,
+    )
     MODEL_UNAVAILABLE = "model_unavailable", Traits(
         explanation="A file of the model could not be found or read.",
         advice=("Check the name or path with `vllm-supervisor check MODEL`.",),

@@ -139,6 +139,7 @@ class Reason(Name):
     STARTUP_STALLED = "startup_stalled"
     STARTUP_TIMEOUT = "startup_timeout"
     BAD_OUTPUT = "bad_output"
+    NODE_FAILED = "node_failed"
     # These are the decisions about a fault.
     DEGRADE = "degrade"
     STEP_WITHDRAWN = "step_withdrawn"
@@ -180,6 +181,14 @@ class Reason(Name):
     STANDBY_FAILED = "standby_failed"
     STANDBY_ENDED = "standby_ended"
     STANDBY_MISSING = "standby_missing"
+    # These happen only in a group.
+    NODE_CONNECTED = "node_connected"
+    NODE_LOST = "node_lost"
+    NODE_LEFT = "node_left"
+    WAITING_FOR_NODES = "waiting_for_nodes"
+    NODE_MISSING = "node_missing"
+    LAUNCH_ENDED = "launch_ended"
+    LEADER_GAVE_UP = "leader_gave_up"
     # These are the operator's commands.
     RESTART_ASKED = "restart_asked"
     PAUSED = "paused"
@@ -203,6 +212,7 @@ class Reason(Name):
 FAULT_REASONS = frozenset(
     {Reason.EXITED, Reason.REFUSED, Reason.UNHEALTHY, Reason.PROBE_ERRORS, Reason.HUNG}
     | {Reason.STARTUP_FAILED, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT, Reason.BAD_OUTPUT}
+    | {Reason.NODE_FAILED}
 )
 STALLS = frozenset({Reason.HUNG, Reason.STARTUP_STALLED, Reason.STARTUP_TIMEOUT})
 

@@ -229,6 +229,24 @@ class Settings:
         "five times the longest normal gap, and at least 10s. off means only after a fault.",
         values.stall_time,
     )
+    group_secret: str | None = _setting(
+        None,
+        "Restart together with the other nodes of a multi-node launch, which have the same "
+        "secret. It needs at least 16 characters.",
+        values.secret,
+        is_secret=True,
+        is_fixed=True,
+    )
+    group_port: int | None = _setting(
+        None,
+        "The first node of a group listens for the others on this port. The default is the "
+        "engine's rendezvous port plus 1000.",
+        values.port,
+        is_fixed=True,
+    )
+    group_timeout: float = _duration(
+        "15m", "Wait this long for a node that a launch needs, and then exit."
+    )
     webhook: str | None = _setting(
         None,
         "Post a notice to this URL when an incident opens, and another when it ends.",

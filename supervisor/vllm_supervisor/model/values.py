@@ -12,6 +12,7 @@ from vllm_supervisor.model.target import Address
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SUFFIXED_NUMBER = re.compile(r"(\d{1,30}(?:\.\d+)?)([kmgt])|(\d{1,30})([KMGT])")
 
+_SHORTEST_SECRET = 16
 _ASSIGNMENT = r"[A-Za-z_]\w*="
 
 Variables = tuple[tuple[str, str], ...]
@@ -59,6 +60,19 @@ def webhook(value: str) -> str:
         if is_whole and value.isprintable() and " " not in value:
             return value
     raise ValueError("expected an http or https URL")
+
+
+def secret(value: str) -> str:
+    """A secret from a file often ends in a newline, and perhaps not on every node."""
+    if len(value := value.strip()) < _SHORTEST_SECRET:
+        raise ValueError(f"expected {_SHORTEST_SECRET} or more characters; try `openssl rand -hex 16`")
+    return value
+
+
+def port(value: str) -> int:
+    if not (re.fullmatch(r"\d{1,5}", value.strip()) and 0 < int(value) < 2**16):
+        raise ValueError("expected a port between 1 and 65535")
+    return int(value)
 
 
 def address(value: str) -> Address:

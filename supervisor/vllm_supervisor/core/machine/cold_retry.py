@@ -41,6 +41,8 @@ def check_spare(instance: InstanceState, event: Diagnosed, now: float) -> Update
 def launch_cold(instance: InstanceState, event: Terminated, now: float) -> Update:
     if instance.paused or event.survivors:
         return _count_as_fault(instance, now)
+    if instance.role.waits_for_nodes:
+        return Update(replace(instance, substate=SubState.DOWN, cold_retry=instance.spare_failure))
     command = instance.command_with(instance.running)
     effect = Launch(command, spare_failure=instance.spare_failure, sleeps=instance.role.sleeps)
     return Update(replace(instance, substate=SubState.STARTING), effect)

@@ -12,7 +12,7 @@ from vllm_supervisor.core.machine.events import (
     LiftRefusalsAsked,
     PauseAsked,
     PinAsked,
-    ReloadOrdered,
+    RelaunchOrdered,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
@@ -35,8 +35,9 @@ def rejection_reason(instance: InstanceState, command: AdminCommand) -> str | No
         return "the supervisor is stopping"
     if isinstance(command, ResetAsked | PinAsked | UnpinAsked) and observe_only:
         return "observe-only is on, so the stored steps are neither used nor changed"
+    is_alone = instance.command.needs_orchestrator(instance.settings)
     if isinstance(command, PinAsked):
-        if instance.command.spans_nodes:
+        if is_alone:
             return "one node of a multi-node launch cannot change its flags alone"
         return pins.why_not_pin(command.step, instance.history, instance.command, instance.settings)
     if isinstance(command, UnpinAsked):
@@ -44,7 +45,7 @@ def rejection_reason(instance: InstanceState, command: AdminCommand) -> str | No
     if isinstance(command, RestartAsked):
         if observe_only:
             return "observe-only is on, so the supervisor restarts nothing"
-        if instance.command.spans_nodes:
+        if is_alone:
             return "one node of a multi-node launch cannot restart alone; restart the group"
         if substate.state is State.STOPPING:
             return "the engine is being stopped already; ask again in a moment"
@@ -53,7 +54,7 @@ def rejection_reason(instance: InstanceState, command: AdminCommand) -> str | No
             return "a drill needs automatic restarts, and they are paused; run `resume` first"
         if observe_only:
             return "a drill needs automatic restarts, and observe-only turns them off"
-        if instance.command.spans_nodes:
+        if is_alone:
             return "a drill needs a restart, and one node of several cannot restart alone"
         if not instance.is_serving or instance.drill:
             return "a drill needs a serving engine, and no other drill"
@@ -72,7 +73,7 @@ def planned_restart(instance: InstanceState, reason: Reason, detail: str) -> Upd
     return _end_launch(replace(instance, history=history), reason, detail)
 
 
-def reload(instance: InstanceState, event: ReloadOrdered, now: float) -> Update:
+def relaunch(instance: InstanceState, event: RelaunchOrdered, now: float) -> Update:
     """No trial begins here, because its failure would be blamed on the new arguments."""
     if instance.substate.state is State.STOPPING:
         return Update(instance, None, event.reason, event.detail)

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from vllm_supervisor.core.command import Command
+from vllm_supervisor.core.remedy.choose import Remedy
+from vllm_supervisor.core.remedy.history import Rung
 from vllm_supervisor.model.errors import ExitCode
+from vllm_supervisor.model.group import Relevance
 from vllm_supervisor.model.names import Drill, Reason, StartupPhase
 from vllm_supervisor.model.records import Diagnosis, Generation, PoisonRequest, Symptom
 
@@ -93,6 +96,7 @@ class Diagnosed(Answer):
     has_exited: bool = False
     suspect: PoisonRequest | None = None
     """The request that ran alone when the engine failed, if one did."""
+    relevance: Relevance = Relevance.CAUSE
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ class Tick:
 @dataclass(frozen=True)
 class StopAsked:
     signal: str
+    is_command: bool = False
 
 
 @dataclass(frozen=True)
@@ -159,7 +164,7 @@ class DrillAsked(AdminCommand):
 
 @dataclass(frozen=True)
 class Order:
-    """What `core.service` asks of one engine, for the sake of the other or of a reload."""
+    """What `core.service` asks of one engine, for the sake of the other, a reload or a group."""
 
 
 class LaunchOrdered(Order):
@@ -176,11 +181,40 @@ class EndOrdered(Order):
 
 
 @dataclass(frozen=True)
-class ReloadOrdered(Order):
+class RelaunchOrdered(Order):
     """End the launch, if there is one. The engine's role names the setup of the next."""
 
     reason: Reason
     detail: str
+
+
+@dataclass(frozen=True)
+class JoinOrdered(Order):
+    """Make a follower's part of the launch that has this number in the group."""
+
+    number: int
+    rungs: tuple[Rung, ...]
+    version: str | None = None
+    may_use_spare: bool = False
+    spare_failure: str | None = None
+
+
+class ObserveOrdered(Order):
+    """A follower has its diagnosis, and leaves the remedy to the leader."""
+
+
+@dataclass(frozen=True)
+class CleanUpOrdered(Order):
+    """Kill a follower's part of the launch."""
+
+    detail: str
+    fault: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class GiveUpOrdered(Order):
+    remedy: Remedy
+    is_new_fault: bool = True
 
 
 Event = LaunchEvent | AdminCommand | Order | Tick | StopAsked

@@ -44,8 +44,8 @@ def launch(instance: InstanceState, reason: Reason, detail: str, now: float) -> 
     if history.on_trial:
         detail += f"; trying without {history.on_trial}"
     command = instance.command_with(instance.running)
-    effect = Launch(command, may_use_spare=reason is Reason.RELAUNCHED, sleeps=instance.role.sleeps)
-    return Update(instance, effect, reason, detail)
+    effect = Launch(command, reason is Reason.RELAUNCHED, instance.cold_retry, instance.role.sleeps)
+    return Update(replace(instance, cold_retry=None), effect, reason, detail)
 
 
 def serve(instance: InstanceState, event: Ready, now: float) -> Update:
@@ -168,7 +168,7 @@ def end_backoff(instance: InstanceState, event: BackoffOver, now: float) -> Upda
 def relaunch(instance: InstanceState, event: Event, now: float) -> Update:
     if isinstance(event, Terminated) and event.survivors:
         return give_up(instance, Reason.SURVIVORS, f"gave up: {describe_survivors(event)}")
-    if not instance.role.may_launch:
+    if instance.role.waits_for_nodes or not instance.role.may_launch:
         return Update(replace(instance, substate=SubState.DOWN))
     return launch_next(instance, event, now)
 
@@ -181,7 +181,10 @@ def launch_next(instance: InstanceState, event: Event, now: float) -> Update:
     reason = Reason.RELAUNCHED
     detail = f"restart {failures} of {budget}" if is_counted else "restarting"
     if instance.launch == 0:
-        reason, detail = Reason.LAUNCHED, "launching the second engine"
+        what = "on all nodes" if role.waits_for_nodes else "the second engine"
+        reason, detail = Reason.LAUNCHED, f"launching {what}"
+    if instance.cold_retry:
+        reason, detail = Reason.LAUNCHED, "launching again on all nodes, without a spare"
     if role.setup and not role.is_secondary:
         detail = f"launching with the {'new' if role.is_reloading else 'last good'} arguments"
     number = instance.launches + 1

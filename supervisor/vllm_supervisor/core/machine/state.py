@@ -37,7 +37,7 @@ class SubState(Enum):
     PAUSED = auto()
     """The engine is down, and stays down until the operator resumes."""
     DOWN = auto()
-    """The engine has no processes, and its launch depends on the other engine."""
+    """The engine has no processes, and its launch depends on the other engine or on other nodes."""
     RESTARTING = auto()
     """The engine is being stopped for a planned restart."""
     DRAINING = auto()
@@ -75,6 +75,9 @@ _PUBLIC_STATES = {
 }
 
 
+_ENDS_OF_A_GROUP = {Reason.NODE_MISSING, Reason.LEADER_GAVE_UP}
+
+
 class Role(NamedTuple):
     """What the service wants of this engine. The defaults describe one that is alone."""
 
@@ -83,6 +86,8 @@ class Role(NamedTuple):
     may_give_up: bool = True
     sleeps: bool = False
     """True if its next launch is to be put to sleep."""
+    waits_for_nodes: bool = False
+    """True in a group, where every launch needs an order."""
     setup: Setup | None = None
     """The setup of its next launch, if that is another than it has."""
     is_reloading: bool = False
@@ -130,6 +135,8 @@ class InstanceState:
     spare_symptom: Symptom | None = None
     spare_failure: str | None = None
     """These two describe a failed start from the spare, until the machine has dealt with it."""
+    cold_retry: str | None = None
+    """In a group, how the launch that is to be made again has failed from a spare."""
 
     @property
     def setup(self) -> Setup:
@@ -161,7 +168,8 @@ class InstanceState:
     @property
     def stays(self) -> bool:
         """True if the supervisor keeps running after it gives up. Other nodes need it to exit."""
-        must_exit = self.settings.observe_only or self.command.spans_nodes
+        must_exit = self.settings.observe_only or self.command.needs_orchestrator(self.settings)
+        must_exit |= self.remedy is not None and self.remedy.reason in _ENDS_OF_A_GROUP
         return self.settings.on_give_up == "stay" and not must_exit
 
     @property

@@ -9,15 +9,20 @@ record. These rules always hold:
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from vllm_supervisor.core.command import Command
-from vllm_supervisor.core.machine import cold_retry, commands, recovery, serving, standby
+from vllm_supervisor.core.machine import cold_retry, commands, group, recovery, serving, standby
 from vllm_supervisor.core.machine.events import (
     AdminCommand,
     Answer,
     BackoffOver,
+    CleanUpOrdered,
+    GiveUpOrdered,
+    JoinOrdered,
+    ObserveOrdered,
     CureConfirmed,
     Diagnosed,
     DrillAsked,
@@ -36,7 +41,7 @@ from vllm_supervisor.core.machine.events import (
     PinAsked,
     Progressed,
     Ready,
-    ReloadOrdered,
+    RelaunchOrdered,
     ResetAsked,
     RestartAsked,
     ResumeAsked,
@@ -72,9 +77,10 @@ _UNTIL_STOPPED: dict[type[Event], Row] = {
 }
 _RESTARTS: dict[type[Event], Row] = {
     RestartAsked: Row(commands.restart, (S.RESTARTING,)),
-    ReloadOrdered: Row(commands.reload, (S.RESTARTING,)),
+    RelaunchOrdered: Row(commands.relaunch, (S.RESTARTING,)),
 }
 _END = Row(standby.end, (S.RESTARTING,))
+_CLEAN_UP = Row(group.clean_up, (S.RESTARTING,))
 _DRAIN = Row(commands.drain, (S.DRAINING,))
 _KILL = Row(commands.kill, (S.KILLING,))
 _STOP = Row(commands.stop, (S.STOPPED,))
@@ -85,6 +91,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         Ready: Row(recovery.serve, (S.SERVING,)),
         Faulted: Row(cold_retry.fail_start, (S.DIAGNOSING, S.CHECKING_SPARE)),
         FellAsleep: Row(standby.sleep, (S.ASLEEP,)),
+        CleanUpOrdered: _CLEAN_UP,
         EndOrdered: _END,
         **_RESTARTS,
         StopAsked: _DRAIN,
@@ -106,7 +113,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
     },
     S.DISCARDING_SPARE: {
         **_UNTIL_STOPPED,
-        Terminated: Row(cold_retry.launch_cold, (S.STARTING, S.DIAGNOSING)),
+        Terminated: Row(cold_retry.launch_cold, (S.STARTING, S.DIAGNOSING, S.DOWN)),
         EndOrdered: _END,
         **_RESTARTS,
         StopAsked: _KILL,
@@ -121,6 +128,7 @@ TABLE: dict[S, dict[type[Event], Row]] = {
         Stalled: Row(serving.begin_stall),
         Progressed: Row(serving.note_progress),
         EndOrdered: _END,
+        CleanUpOrdered: _CLEAN_UP,
         DrillAsked: Row(commands.begin_drill),
         DrillMissed: Row(commands.miss_drill),
         **_RESTARTS,
@@ -129,12 +137,15 @@ TABLE: dict[S, dict[type[Event], Row]] = {
     S.DIAGNOSING: {
         **_UNTIL_STOPPED,
         Diagnosed: Row(recovery.apply_remedy, (S.TERMINATING, S.OBSERVING)),
+        ObserveOrdered: Row(group.observe, (S.OBSERVING,)),
+        CleanUpOrdered: _CLEAN_UP,
         StopAsked: _KILL,
     },
     S.OBSERVING: {
         **_UNTIL_STOPPED,
         Ready: Row(recovery.serve, (S.SERVING,)),
         Faulted: Row(recovery.end_observation, (S.TERMINATING,)),
+        CleanUpOrdered: _CLEAN_UP,
         ResumeAsked: Row(commands.resume_recovery, (S.TERMINATING,)),
         **_RESTARTS,
         StopAsked: _DRAIN,
@@ -142,12 +153,12 @@ TABLE: dict[S, dict[type[Event], Row]] = {
     S.TERMINATING: {
         **_UNTIL_STOPPED,
         Terminated: Row(recovery.recover, (S.STARTING, S.BACKOFF, S.PAUSED, S.DOWN, S.FAILED)),
-        ReloadOrdered: Row(commands.reload),
+        RelaunchOrdered: Row(commands.relaunch),
         StopAsked: _KILL,
     },
     S.BACKOFF: {
         **_UNTIL_STOPPED,
-        BackoffOver: Row(recovery.end_backoff, (S.STARTING, S.PAUSED)),
+        BackoffOver: Row(recovery.end_backoff, (S.STARTING, S.PAUSED, S.DOWN)),
         **_RESTARTS,
         StopAsked: _STOP,
     },
@@ -160,13 +171,15 @@ TABLE: dict[S, dict[type[Event], Row]] = {
     S.DOWN: {
         **_UNTIL_STOPPED,
         LaunchOrdered: Row(recovery.launch_next, (S.STARTING,)),
+        JoinOrdered: Row(group.join, (S.STARTING,)),
+        GiveUpOrdered: Row(group.give_up, (S.TERMINATING,)),
         **_RESTARTS,
         StopAsked: _STOP,
     },
     S.RESTARTING: {
         **_UNTIL_STOPPED,
         Terminated: Row(recovery.relaunch, (S.STARTING, S.DOWN, S.FAILED)),
-        ReloadOrdered: Row(commands.reload),
+        RelaunchOrdered: Row(commands.relaunch),
         StopAsked: _DRAIN,
     },
     S.FAILED: {
@@ -207,11 +220,19 @@ class Dropped(NamedTuple):
     detail: str = ""
 
 
-def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
+def begin(
+    settings: Settings, command: Command, history: History, now: float, in_group: bool = False
+) -> Decision:
     role = Role(sleeps=settings.standby == "asleep")
+    if command.needs_orchestrator(settings):  # A group has stored these, and this node is alone.
+        history = replace(history.with_rungs(()), on_trial=None)
     history = history.within(settings).for_planned_start(settings)
     command = command.at_version(history.vllm_version)
     instance = InstanceState(settings, command, history, role=role)
+    if in_group:
+        instance = replace(instance, substate=S.DOWN, launch=0, launches=0)
+        detail = "waiting for the other nodes of the group"
+        return _decision(Update(instance, None, Reason.WAITING_FOR_NODES, detail), now)
     detail = "launching the engine as remembered" if history.rungs else "launching the engine"
     return _decision(recovery.launch(instance, Reason.LAUNCHED, detail, now), now)
 

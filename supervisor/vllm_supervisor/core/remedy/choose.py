@@ -120,7 +120,7 @@ def _within_budget(failure: Failure, remedy: Remedy) -> Remedy:
     remedy = replace(remedy, history=history)
     if remedy.action is Action.STOP:
         return remedy
-    if failure.command.spans_nodes:
+    if failure.command.needs_orchestrator(failure.settings):
         return _leave_to_orchestrator(failure, remedy)
     if failures <= budget:
         return remedy

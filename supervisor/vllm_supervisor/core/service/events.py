@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vllm_supervisor.core.group.messages import GroupOrder, Report
 from vllm_supervisor.core.machine.events import AdminCommand, Event
 from vllm_supervisor.core.setup import Setup
 
@@ -53,4 +54,32 @@ class PauseOver:
     deadline: float
 
 
-ServiceEvent = Event | TrafficSeen | RoomChecked | PauseOver
+class GroupEvent:
+    """An event that only a node of a group has."""
+
+
+class GroupTick(GroupEvent):
+    """This comes regularly, so that a node notices when another has fallen silent."""
+
+
+@dataclass(frozen=True)
+class ReportReceived(GroupEvent):
+    report: Report
+
+
+@dataclass(frozen=True)
+class OrderReceived(GroupEvent):
+    order: GroupOrder
+
+
+@dataclass(frozen=True)
+class LinkFailed(GroupEvent):
+    problem: str
+
+
+@dataclass(frozen=True)
+class SpareUsed(GroupEvent):
+    launch: int
+
+
+ServiceEvent = Event | TrafficSeen | RoomChecked | PauseOver | GroupEvent

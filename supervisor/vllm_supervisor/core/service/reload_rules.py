@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_supervisor.core.machine.events import (
-    ReloadOrdered,
+    RelaunchOrdered,
 )
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.machine.table import Drop, Dropped
@@ -28,10 +28,12 @@ def begin(turn: Turn, event: ReloadAsked) -> Dropped | None:
         detail = f"the reload has {news}; the engine runs on"
         turn.record(service.current_slot, Reason.SETTINGS_RELOADED, detail)
         return None
+    if service.group:
+        return Dropped(Drop.REJECTED, reloading.NOT_IN_A_GROUP)
     if service.has_standby and roles.should_swap(service, is_urgent=True):
         service = roles.swapped(service, turn.now)
     turn.service = service = reloading.begun(service, event)
-    order = ReloadOrdered(Reason.RELOAD_ASKED, reloading.describe_beginning(service))
+    order = RelaunchOrdered(Reason.RELOAD_ASKED, reloading.describe_beginning(service))
     if service.settings.standby == "asleep" and service.secondary.substate is not SubState.DOWN:
         turn.send(service.secondary_slot, order, is_echo=True)
     return turn.send(service.primary_slot, order)
@@ -45,7 +47,7 @@ def cancel(turn: Turn) -> Dropped | None:
         return Dropped(Drop.REJECTED, "the new launch has failed already")
     turn.service = reloading.failed(service)
     detail = "the reload is cancelled, so the last good arguments and settings stay"
-    return turn.send(service.primary_slot, ReloadOrdered(Reason.RELOAD_CANCELLED, detail))
+    return turn.send(service.primary_slot, RelaunchOrdered(Reason.RELOAD_CANCELLED, detail))
 
 
 def end_if_over(turn: Turn) -> bool:

@@ -27,6 +27,10 @@ from vllm_supervisor.model.names import Action, Phase, State
 
 MUST_WAIT_FOR_A_RELOAD = (RestartAsked, DrillAsked, ResetAsked, PinAsked, UnpinAsked)
 IN_PROGRESS = "a reload is in progress; wait for it, or run `vllm-supervisor reload --cancel`"
+NOT_IN_A_GROUP = (
+    "this needs a new launch, and in a group a reload can change only settings; "
+    "change the command on every node, and restart the supervisors"
+)
 
 
 def rejection_reason(service: ServiceState) -> str | None:
@@ -36,7 +40,7 @@ def rejection_reason(service: ServiceState) -> str | None:
         return "the supervisor is giving up"
     if service.settings.observe_only:
         return "observe-only is on, so the supervisor restarts nothing"
-    if service.primary.command.spans_nodes:
+    if service.primary.command.needs_orchestrator(service.settings):
         return "one node of a multi-node launch cannot reload alone; restart the group"
     if any(engine.drill for engine in service.engines):
         return "a drill is running"
@@ -52,7 +56,8 @@ def needs_launch(service: ServiceState, event: ReloadAsked) -> bool:
     """Settings alone need one only if they forbid a step that is in use, or the engine is down."""
     histories = [History(engine.running) for engine in service.engines] + [service.history]
     is_allowed = all(each.within(event.setup.settings) == each for each in histories)
-    return event.needs_launch or not is_allowed or service.state in {State.BACKOFF, State.FAILED}
+    is_down = service.state in {State.BACKOFF, State.FAILED} and service.group is None
+    return event.needs_launch or not is_allowed or is_down
 
 
 def with_settings(service: ServiceState, setup: Setup) -> ServiceState:

@@ -22,7 +22,7 @@ def role_of(service: ServiceState, slot: int, event: Event) -> Role:
 
 def _beside_the_other(service: ServiceState, slot: int, event: Event) -> Role:
     if not service.has_standby:
-        return Role()
+        return Role(waits_for_nodes=service.group is not None)
     shares_memory = service.settings.standby == "asleep"
     if slot != service.primary_slot:
         return Role(is_secondary=True, may_launch=False, may_give_up=False, sleeps=shares_memory)

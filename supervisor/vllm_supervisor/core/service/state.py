@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from vllm_supervisor.core.group.state import Group
 from vllm_supervisor.core.machine.state import InstanceState, SubState
 from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.service.events import TrafficSeen
@@ -45,6 +46,9 @@ class ServiceState:
     paused_until: float | None = None
     exit_code: ExitCode | None = None
     """Once this is set, the supervisor exits as soon as no engine has processes."""
+    group: Group | None = None
+    may_exit: bool = True
+    """The leader of a group may exit only once it has told the other nodes."""
 
     @property
     def settings(self) -> Settings:

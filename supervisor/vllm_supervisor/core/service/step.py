@@ -1,15 +1,17 @@
 """Takes one event for the service, and returns all that follows from it.
 
-The event goes to the state machine of the engine that it concerns. Then the rules for a reload and
-for a standby run until none applies, and each may give an engine an order. The supervisor does not
-give up while an engine serves, and it exits only when both are gone.
+The event goes to the state machine of the engine that it concerns. Then the rules for a reload, a
+standby and a group run until none applies, and each may give an engine an order. The supervisor
+does not give up while an engine serves, and it exits only when both are gone.
 """
 
 from dataclasses import replace
 
 from vllm_supervisor.core.command import Command
+from vllm_supervisor.core.group.state import Follower, Group, Leader
 from vllm_supervisor.core.machine import table
 from vllm_supervisor.core.machine.events import (
+    AdminCommand,
     DrillAsked,
     Event,
     LaunchEvent,
@@ -22,10 +24,11 @@ from vllm_supervisor.core.machine.events import (
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.machine.table import Drop, Dropped
 from vllm_supervisor.core.remedy.history import History
-from vllm_supervisor.core.service import reload_rules, reloading, renewal, standby_rules
+from vllm_supervisor.core.service import following, leading, reload_rules, reloading, renewal, standby_rules
 from vllm_supervisor.core.service.events import (
     CancelReloadAsked,
     CordonAsked,
+    GroupEvent,
     PauseOver,
     ReloadAsked,
     RoomChecked,
@@ -38,21 +41,42 @@ from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.settings import Settings
 
 
-def begin(settings: Settings, command: Command, history: History, now: float) -> Decision:
-    first, effect, transition = table.begin(settings, command, history, now)
+_LOCAL_COMMANDS = (CordonAsked, ReloadAsked, CancelReloadAsked)
+
+
+def begin(
+    settings: Settings, command: Command, history: History, now: float, group: Group | None = None
+) -> Decision:
+    if isinstance(group, Follower):  # The leader remembers the steps.
+        history = history.after_reset()
+    first, effect, transition = table.begin(settings, command, history, now, group is not None)
     second = replace(first, substate=SubState.DOWN, launch=0)
     engines = (first,) if settings.standby == "off" else (first, second)
-    return Decision(ServiceState(engines, needs_sleeper=first.role.sleeps), 0, effect, transition)
+    service = ServiceState(engines, needs_sleeper=first.role.sleeps, group=group)
+    return Decision(replace(service, may_exit=not isinstance(group, Leader)), 0, effect, transition)
 
 
 def step(service: ServiceState, event: ServiceEvent, now: float) -> list[Decision] | Dropped:
     """The last decision has the next state."""
     turn = Turn(service, now)
-    if dropped := _take(turn, event):
+    if dropped := _take_in_group(turn, event):
         return dropped
     while _follow_a_rule(turn):
         pass
     return turn.finish()
+
+
+def _take_in_group(turn: Turn, event: ServiceEvent) -> Dropped | None:
+    passed: ServiceEvent | None = event
+    match turn.service.group:
+        case Leader() as leader:
+            passed = leading.take(turn, leader, event)
+        case Follower() as follower:
+            if isinstance(event, AdminCommand) and not isinstance(event, _LOCAL_COMMANDS):
+                detail = f"this acts on the whole group, so run it on {follower.leader_name}"
+                return Dropped(Drop.REJECTED, detail)
+            passed = following.take(turn, follower, event)
+    return None if passed is None else _take(turn, passed)
 
 
 def _take(turn: Turn, event: ServiceEvent) -> Dropped | None:
@@ -60,6 +84,8 @@ def _take(turn: Turn, event: ServiceEvent) -> Dropped | None:
     if service.reload and isinstance(event, reloading.MUST_WAIT_FOR_A_RELOAD):
         return Dropped(Drop.REJECTED, reloading.IN_PROGRESS)
     match event:
+        case GroupEvent():
+            return None
         case TrafficSeen():
             turn.service = renewal.with_traffic(service, event, turn.now)
             return None
@@ -89,6 +115,11 @@ def _take(turn: Turn, event: ServiceEvent) -> Dropped | None:
 
 def _follow_a_rule(turn: Turn) -> bool:
     """Follow the first rule that applies, and return False if none does."""
+    match turn.service.group:
+        case Leader() as leader:
+            return leading.follow_one(turn, leader)
+        case Follower() as follower:
+            return following.follow_one(turn, follower)
     if turn.service.is_stopping:
         return False
     if reload_rules.end_if_over(turn):

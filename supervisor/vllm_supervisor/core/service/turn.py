@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from vllm_supervisor.core.group.blame import with_node_name
+from vllm_supervisor.core.group.state import Group
 from vllm_supervisor.core.machine import table
 from vllm_supervisor.core.machine.events import (
     Effect,
@@ -71,12 +73,20 @@ class Turn:
         transition = self._for_service(slot, made)
         self.decisions.append(Decision(self.service, slot, None, transition))
 
+    def record_link(self, reason: Reason, detail: str) -> None:
+        """The last record of a supervisor that exits must stay the one that says why."""
+        if self.service.exit_code is None:
+            self.record(0, reason, detail)
+
+    def set_group(self, group: Group) -> None:
+        self.service = replace(self.service, group=group)
+
     def finish(self) -> list[Decision]:
         service = self.service
         is_over = all(engine.substate in _WITHOUT_PROCESSES for engine in service.engines)
-        has_news = self._is_exit_new or bool(self.decisions)
+        has_news = self._is_exit_new or bool(self.decisions) or service.group is not None
         effect = None
-        if service.exit_code is not None and is_over and has_news:
+        if service.exit_code is not None and is_over and has_news and service.may_exit:
             effect = Exit(service.exit_code)
         return [*self.decisions, Decision(service, service.primary_slot, effect)]
 
@@ -122,6 +132,7 @@ class Turn:
             reason=Reason.STANDBY_READY if is_ready else transition.reason,
             detail=f"{engine}: {transition.detail}" if has_prefix else transition.detail,
             steps=service.current.steps,
+            diagnosis=transition.diagnosis and with_node_name(transition.diagnosis),
             is_of_standby=is_of_standby,
             is_recovering=service.is_recovering,
         )
