@@ -53,7 +53,7 @@ def is_alive(pid):
 
 class Supervisor:
     def __init__(self, folder, port, argv, environ, patience=60, fork=False, **options):
-        self.port = port
+        self.host, self.port = "127.0.0.1", port
         self.patience = patience
         self.may_log_errors = False
         self.stdout, self.stderr = folder / "stdout", folder / "stderr"
@@ -78,7 +78,7 @@ class Supervisor:
         )
 
     def get(self, path):
-        return http.get(f"http://127.0.0.1:{self.port + 1000}{path}")
+        return http.get(f"http://{self.host}:{self.port + 1000}{path}")
 
     def status(self):
         try:

@@ -320,6 +320,8 @@ def main():
     signal.signal(signal.SIGTERM, on_sigterm)
     record_launch()
     start_up()
+    if ARGS.headless:
+        say("init engine (profile, create kv cache, warmup model) took 0.01 seconds")
     server = None if ARGS.headless else listen()
     if "lives_for" in TRAITS:  # After its first answer.
         await_mode(lambda _: (FOLDER / f"did-{NUMBER}-answer").exists())

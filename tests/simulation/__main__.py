@@ -5,8 +5,10 @@ import multiprocessing
 import sys
 import time
 
-from tests.simulation.check import check
-from tests.simulation.scenario import draw
+from tests.simulation import check as single
+from tests.simulation import scenario as single_scenario
+from tests.simulation.group import check as group
+from tests.simulation.group import scenario as group_scenario
 
 _MOST_REPORTS = 3
 
@@ -16,7 +18,10 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="Begin with this seed.")
     parser.add_argument("--count", type=int, default=10_000, help="Run this many scenarios.")
     parser.add_argument("--seed", type=int, help="Run this one, and print all of a failure.")
+    parser.add_argument("--groups", action="store_true", help="Simulate groups of nodes.")
     options = parser.parse_args()
+    check = group.check if options.groups else single.check
+    draw = group_scenario.draw if options.groups else single_scenario.draw
     if options.seed is not None:
         report = check(draw(options.seed), lines=sys.maxsize)
         print(report or f"Seed {options.seed} passes.")

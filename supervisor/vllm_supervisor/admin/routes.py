@@ -8,7 +8,6 @@ from aiohttp import web
 from vllm_supervisor.admin import page
 from vllm_supervisor.admin.server import (
     Server,
-    describe_listen_error,
     json_response,
     response,
     route_of,
@@ -19,7 +18,6 @@ from vllm_supervisor.report.store import StatusStore
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.waiting import within
 
-_RETRY_LISTEN_EVERY = 2.0
 _SCRAPE_TIMEOUT = 60.0
 _SCRAPER_GONE_AFTER = 300.0
 
@@ -32,20 +30,9 @@ class Routes:
 
     async def serve(self, address: Address) -> None:
         """Serve until cancelled. While the address cannot be used, keep trying it."""
-        server, logged = Server(self._respond), ""
-        while True:
-            try:
-                listener = await server.listen_on_port(address)
-            except (OSError, OverflowError, UnicodeError) as error:
-                if (why := describe_listen_error(error)) != logged:
-                    logged = why
-                    detail = f"cannot serve the routes on {address}: {why}; still trying"
-                    log.error("routes_unavailable", detail=detail)
-                await asyncio.sleep(_RETRY_LISTEN_EVERY)
-            else:
-                log.info("routes_listening", detail=f"status and metrics are at http://{address}")
-                async with listener:
-                    await asyncio.Event().wait()
+        async with await Server(self._respond).keep_trying(address, "routes"):
+            log.info("routes_listening", detail=f"status and metrics are at http://{address}")
+            await asyncio.Event().wait()
 
     async def await_scrape(self) -> None:
         """If Prometheus has scraped the metrics recently, wait until it scrapes them once more."""

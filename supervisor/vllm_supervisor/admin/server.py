@@ -17,11 +17,13 @@ from typing import Any, cast
 from aiohttp import HttpVersion11, web
 
 from vllm_supervisor.model.target import Address
+from vllm_supervisor.util.log import log
 from vllm_supervisor.util.tasks import errors_logged
 
 _MOST_CONNECTIONS = 128
 _LARGEST_REQUEST = 16 * 2**10
 _REQUEST_TIMEOUT = 10.0
+_RETRY_LISTEN_EVERY = 2.0
 _BACKLOG = 1024
 _ACCEPTS_PER_TURN = 16
 _INVALID_LINE = b"\0\r\n\r\n"
@@ -75,6 +77,19 @@ class Server:
             with listening.dup() as duplicate:
                 duplicate.listen(_BACKLOG)
         return listener
+
+    async def keep_trying(self, address: Address, name: str) -> asyncio.Server:
+        """Listen as soon as the address can be used. `name` says in the log what is served."""
+        logged = ""
+        while True:
+            try:
+                return await self.listen_on_port(address)
+            except (OSError, OverflowError, UnicodeError) as error:
+                if (why := describe_listen_error(error)) != logged:
+                    logged = why
+                    detail = f"cannot serve the {name} on {address}: {why}; still trying"
+                    log.error(f"{name}_unavailable", detail=detail)
+                await asyncio.sleep(_RETRY_LISTEN_EVERY)
 
     async def listen_on_socket(self, bound: socket.socket) -> asyncio.Server:
         return await asyncio.get_running_loop().create_unix_server(self._new_connection, sock=bound)

@@ -22,7 +22,7 @@ _GONE_AFTER_REFUSALS = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 # The other fields hold clocks and counts of requests, which change all the time.
 _NEWS = ["state", "ready", "reason", "detail", "startup_phase", "restarts", "engine_pid", "model"]
-_NEWS += ["paused", "cordoned", "bad_output", "degraded", "pinned", "incident", "command"]
+_NEWS += ["paused", "cordoned", "bad_output", "degraded", "pinned", "incident", "command", "group"]
 
 
 def status(flags: dict[str, str], words: list[str]) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from vllm_supervisor.checkpoint import reader
 from vllm_supervisor.checkpoint.rules import sharpen
@@ -11,11 +12,13 @@ from vllm_supervisor.gpu.devices import Device, with_xids
 from vllm_supervisor.gpu.monitor import GpuMonitor
 from vllm_supervisor.health.observations import Observations
 from vllm_supervisor.logs.explain import without_secrets
+from vllm_supervisor.logs.relevance import relevance_of
 from vllm_supervisor.logs.sharing import has_cache_shrunk
 from vllm_supervisor.model.faults import FaultKind
+from vllm_supervisor.model.group import Relevance
 from vllm_supervisor.model.names import STALLS, Phase, Reason, StartupPhase
 from vllm_supervisor.model.records import Diagnosis, Symptom, plain_diagnosis
-from vllm_supervisor.process import holders, memory, stacks
+from vllm_supervisor.process import activity, holders, memory, stacks
 from vllm_supervisor.process.children import Children
 from vllm_supervisor.process.engine import EngineProcess
 from vllm_supervisor.report.incident import Evidence
@@ -29,6 +32,12 @@ _DIAGNOSIS_TIMEOUT = 20.0
 _CHECKPOINT_TIMEOUT = 5.0
 _DRIVER_TIMEOUT = 2.0
 _PROC_TIMEOUT = 1.0
+
+
+class Collected(NamedTuple):
+    diagnosis: Diagnosis
+    relevance: Relevance
+    evidence: Evidence | None = None
 
 
 class Diagnostics:
@@ -66,18 +75,19 @@ class Diagnostics:
 
     async def collect(
         self, observations: Observations, process: EngineProcess, symptom: Symptom
-    ) -> tuple[Diagnosis, Evidence | None]:
+    ) -> Collected:
         """If the diagnosis fails, recovery goes on with what the symptom alone tells."""
         with errors_logged("the diagnosis failed"):
             work = self._collect(observations, process, symptom)
             if result := await within(_DIAGNOSIS_TIMEOUT, work):
                 return result
         kind = FaultKind.ENGINE_HANG if symptom.reason in STALLS else FaultKind.ENGINE_CRASH
-        return plain_diagnosis(kind, observations.phase, symptom.detail), None
+        found = plain_diagnosis(kind, observations.phase, symptom.detail)
+        return Collected(found, relevance_of(found, None, symptom))
 
     async def _collect(
         self, observations: Observations, process: EngineProcess, symptom: Symptom
-    ) -> tuple[Diagnosis, Evidence]:
+    ) -> Collected:
         spec = self._spec
         devices, _ = await asyncio.gather(self._gpus.look(_DRIVER_TIMEOUT), observations.settle())
         exit_status = process.ending if process.exited.is_set() else None
@@ -86,6 +96,10 @@ class Diagnostics:
         found = with_xids(await self._read_log(observations, symptom), observations.xids, devices)
         if held := await self._find_holders(found, devices):
             found = replace(found, explanation=f"{found.explanation} {held}.")
+
+        relevance = relevance_of(found, observations.log.cause(has_failed=True), symptom)
+        if spec.membership and not relevance.blames_node and (stopped := await _stopped(process)):
+            found, relevance = replace(stopped, phase=found.phase), Relevance.CAUSE
 
         dumps = {}
         if process.was_started and (
@@ -97,7 +111,7 @@ class Diagnostics:
         if symptom.reason is Reason.REFUSED and not observations.log.alarmed:
             found = await self._find_removed_socket() or found
         gathered = Evidence(exit_status, excerpt, dumps, tuple(map(str, devices)))
-        return without_secrets(found, spec.secrets), gathered
+        return Collected(without_secrets(found, spec.secrets), relevance, gathered)
 
     async def _read_log(self, observations: Observations, symptom: Symptom) -> Diagnosis:
         symptom = replace(symptom, oom_killed=memory.oom_kills() > observations.oom_kills)
@@ -135,6 +149,16 @@ class Diagnostics:
             advice=("Put the socket in a folder that no cleaner empties, such as one in /run.",),
             curable=True,
         )
+
+
+async def _stopped(process: EngineProcess) -> Diagnosis | None:
+    """All nodes of a hung group wait alike, so a stopped process is the only sign of the cause."""
+    find = partial(activity.stopped_process, process.shim_pid)
+    if not process.was_started or (name := await within(_PROC_TIMEOUT, in_thread(find))) is None:
+        return None
+    return plain_diagnosis(
+        FaultKind.ENGINE_HANG, None, f"{name} was stopped by a signal or a debugger"
+    )
 
 
 def checkpoint_problem(spec: ServiceSpec) -> Diagnosis | None:

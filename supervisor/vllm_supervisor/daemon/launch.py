@@ -14,7 +14,6 @@ from vllm_supervisor.core.command import Command
 from vllm_supervisor.core.machine.events import (
     Diagnosed,
     DrillMissed,
-    Event,
     Faulted,
     FellAsleep,
     Launch,
@@ -26,6 +25,7 @@ from vllm_supervisor.core.machine.events import (
     StartMode,
     Terminate,
 )
+from vllm_supervisor.core.service.events import ServiceEvent, SpareUsed
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.daemon.diagnostics import Diagnostics
 from vllm_supervisor.daemon.proxy import Proxy
@@ -86,7 +86,7 @@ class Services:
     proxy: Proxy | None
     service: Callable[[], ServiceState]
     active_command: Callable[[], Command | None]
-    post: Callable[[Event], None]
+    post: Callable[[ServiceEvent], None]
 
 
 class EngineLaunch:
@@ -187,7 +187,8 @@ class EngineLaunch:
 
     async def diagnose(self, symptom: Symptom) -> Diagnosed:
         services, observations, process = self._services, self._observations, self._process
-        found, self._evidence = await services.diagnostics.collect(observations, process, symptom)
+        collected = await services.diagnostics.collect(observations, process, symptom)
+        found, relevance, self._evidence = collected
         self._fault = found
         if found.kind is FaultKind.HOST_MEMORY:
             services.spares.free_memory()
@@ -198,6 +199,7 @@ class EngineLaunch:
             observations.log.startup_phase,
             has_exited=process.exited.is_set() or not process.was_started,
             suspect=services.proxy.dispatcher.suspect_of(self._number) if services.proxy else None,
+            relevance=relevance,
         )
 
     def inject(self, drill: Drill) -> None:
@@ -290,6 +292,7 @@ class EngineLaunch:
             await services.spares.close()
         if spare := self._spare:
             self._mode = StartMode.FROM_SPARE
+            services.post(SpareUsed(self._number))
             self._process, stdout, stderr = keep(closing(spare)).engine, spare.stdout, spare.stderr
         else:
             stdout, stderr = keep(closing(OutputPipe())), keep(closing(OutputPipe()))

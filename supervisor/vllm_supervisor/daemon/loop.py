@@ -25,6 +25,7 @@ from vllm_supervisor.core.service.events import CheckRoom, CordonAsked, RoomChec
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.core.service.turn import Decision
 from vllm_supervisor.daemon import background, identity, room
+from vllm_supervisor.daemon.group import GroupNode, group_of
 from vllm_supervisor.daemon.launch import EngineLaunch, Services
 from vllm_supervisor.daemon.operator_state import OperatorStateKeeper
 from vllm_supervisor.daemon.reloader import Reloader, Revision
@@ -54,9 +55,9 @@ _FILE_TIMEOUT = 5.0
 
 @dataclass(frozen=True)
 class _Asked:
-    """An admin command whose sender waits to hear whether it was carried out."""
+    """An event whose sender waits to hear whether it was taken."""
 
-    command: AdminCommand
+    event: ServiceEvent
     rejection_reason: "asyncio.Future[str | None]"
 
 
@@ -84,7 +85,8 @@ class Daemon:
         self._loop = loop = asyncio.get_running_loop()
         # The queue needs no limit, because its reader waits for nothing else.
         self._events: asyncio.Queue[ServiceEvent | _Asked | BaseException] = asyncio.Queue()
-        first = step.begin(spec.settings, spec.command, state_store.history, loop.time())
+        history, group = state_store.history, group_of(spec)
+        first = step.begin(spec.settings, spec.command, history, loop.time(), group)
         assert first.transition is not None
         self._first, self._service = first, first.service
         webhook = Webhook(spec.settings.webhook)
@@ -116,6 +118,9 @@ class Daemon:
         )
         self._operator_state = OperatorStateKeeper(state_store, post)
         self._routes = Routes(status)
+        self._node = group and GroupNode(
+            spec, status, post, self._deliver, lambda: self._launch_in(0).watch.activity
+        )
         self._ignore_signals_until = 0.0
         self._signalled = asyncio.Event()
 
@@ -129,6 +134,8 @@ class Daemon:
         decisions = [self._first]
         while not isinstance(ending := self._apply(decisions), Exit):
             decisions = await self._next_decisions()
+        if self._node:
+            await self._node.finish()
         await self._spares.close()
         if self._proxy:
             self._signalled.clear()
@@ -148,6 +155,8 @@ class Daemon:
     def _apply(self, decisions: list[Decision]) -> Exit | None:
         """Nothing here waits, so no request sees the moment between a fault and its failover."""
         self._follow_reload(decisions[-1].service)
+        if self._node:
+            self._node.follow(decisions[-1].service)
         for decision in decisions:
             service, slot, effect, transition = decision
             self._reporters.report(decision)
@@ -194,7 +203,7 @@ class Daemon:
             item = await self._events.get()
             if isinstance(item, BaseException):
                 raise item
-            event = item.command if isinstance(item, _Asked) else item
+            event = item.event if isinstance(item, _Asked) else item
             result = step.step(self._service, event, self._loop.time())
             if isinstance(item, _Asked) and not item.rejection_reason.done():
                 reason = result.detail if isinstance(result, Dropped) else None
@@ -217,17 +226,20 @@ class Daemon:
         cannot_see_hang = self._service.active and not self._status.engine().probe_route
         if command == DrillAsked(Drill.HANG) and cannot_see_hang:
             return "no probe runs the model, so a hang would go unnoticed"
-        asked = _Asked(command, self._loop.create_future())
-        self._events.put_nowait(asked)
-        why = await asked.rejection_reason
+        why = await self._deliver(command)
         if isinstance(command, CordonAsked | PauseAsked | ResumeAsked):
             await self._state_store.flush()  # A restart that follows at once must find it.
         return why
 
+    async def _deliver(self, event: ServiceEvent) -> str | None:
+        asked = _Asked(event, self._loop.create_future())
+        self._events.put_nowait(asked)
+        return await asked.rejection_reason
+
     def _stop(self) -> None:
         """Unlike a second signal, a second `stop` does not cut the drain short."""
         if not self._service.is_stopping:
-            self._events.put_nowait(StopAsked("`stop`"))
+            self._events.put_nowait(StopAsked("`stop`", is_command=True))
 
     async def _refuse_what_cannot_work(self) -> None:
         if self._spec.settings.standby != "asleep":
@@ -288,6 +300,8 @@ class Daemon:
             tasks.start("the report of traffic", partial(background.report_traffic, see, post))
         if self._proxy:
             self._proxy.watch_replicas()
+        if self._node:
+            self._node.start(self._state_store)
         self._reporters.start()
 
     def _listen_for_signals(self) -> None:

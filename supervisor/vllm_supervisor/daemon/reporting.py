@@ -14,6 +14,7 @@ from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.gpu.nvml import driver_version
 from vllm_supervisor.logs.explain import without_secrets
 from vllm_supervisor.model.errors import ExitCode
+from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.records import Diagnosis, Transition, as_drill
 from vllm_supervisor.model.text import redact
 from vllm_supervisor.report.aftermath import Aftermath
@@ -103,8 +104,16 @@ class Reporters:
             log_transition(transition)
         with errors_logged("could not tell systemd"):
             self._systemd.tell()
-        with errors_logged("could not record an incident"):
-            self._record(transition)
+        if self._keeps_incidents:
+            with errors_logged("could not record an incident"):
+                self._record(transition)
+
+    @property
+    def _keeps_incidents(self) -> bool:
+        """The leader keeps a group's incidents. A follower has one only if it waits in vain."""
+        remedy = self._store.instance.remedy
+        is_alone = remedy is not None and remedy.reason is Reason.NODE_MISSING
+        return not self._store.is_follower or is_alone or self._recorder.current is not None
 
     async def finish(self, code: ExitCode) -> None:
         """Let the last reports reach the disk and the webhook."""

@@ -97,7 +97,7 @@ class Slot:
             services.spares.launch_failed(effect.spare_failure)
         with errors_logged("could not end what an earlier supervisor left"):
             for slot in (0, 1) if number == 1 else (services.slot,):
-                await _reap_leftovers(services.state_store, slot)
+                await reap_leftovers(services.state_store, slot)
         if not self._has_checked_checkpoint:
             self._has_checked_checkpoint = True
             await services.diagnostics.check_checkpoint()
@@ -114,7 +114,7 @@ class Slot:
             log.error("internal_error", detail="a cancelled effect failed", exc_info=error)
 
 
-async def _reap_leftovers(state_store: StateStore, slot: int) -> None:
+async def reap_leftovers(state_store: StateStore, slot: int) -> None:
     """End the processes that a killed supervisor left running."""
     if (processes := state_store.processes[slot]) is None:
         return

@@ -11,6 +11,7 @@ from vllm_supervisor.daemon.invocation import Invocation
 from vllm_supervisor.engines.adapter import Adapter
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.group import MOST_NODES, Membership
 from vllm_supervisor.model.settings import DEFINITIONS, ENV_PREFIX, FLAG_PREFIX, Settings
 from vllm_supervisor.model.target import Address, Target, WireProtocol
 from vllm_supervisor.model.text import secrets_in
@@ -40,6 +41,8 @@ class ServiceSpec:
     installed_version: str | None
     warnings: tuple[str, ...]
     folder: Folder
+    membership: Membership | None
+    """It is None unless this is a node of a group."""
 
     @property
     def has_proxy(self) -> bool:
@@ -47,7 +50,7 @@ class ServiceSpec:
 
     @property
     def relaunches(self) -> bool:
-        must_exit = self.settings.observe_only or self.command.spans_nodes
+        must_exit = self.settings.observe_only or self.command.needs_orchestrator(self.settings)
         return self.settings.max_restarts > 0 and not must_exit
 
     @property
@@ -110,6 +113,7 @@ def prepare(invocation: Invocation) -> ServiceSpec:
             *adapter.caveats(command, public),
         ),
         folder=folder,
+        membership=_membership(settings, adapter, command, public),
     )
     if spec.admin_address.port == public.address.port and not public.uds:
         raise UsageError(f"listen is {spec.admin_address}, but the engine needs that port")
@@ -167,6 +171,40 @@ def _check_failover(settings: Settings, adapter: Adapter[Any], command: Command)
         raise UsageError(f"standby: {settings.standby} cannot work here, because {why}")
 
 
+def _membership(
+    settings: Settings, adapter: Adapter[Any], command: Command, public: Target
+) -> Membership | None:
+    if not (settings.group_secret and command.spans_nodes):
+        return None
+    try:
+        node = adapter.membership(command)
+    except ValueError as error:
+        raise UsageError(f"group-secret cannot work here, because {error}") from None
+    is_headless, address = (
+        public.protocol is WireProtocol.HEADLESS,
+        node.leader_address(settings.group_port),
+    )
+    ports = {node.rendezvous.port, public.address.port, public.admin_address(settings.listen).port}
+    obstacles = (
+        settings.observe_only and "observe-only restarts nothing",
+        not 1 < node.size <= MOST_NODES
+        and f"a group has 2 to {MOST_NODES} nodes, and the flags say {node.size}",
+        not 0 <= node.rank < node.size and f"{node.size} nodes have no rank {node.rank}",
+        node.is_leader and is_headless and "the first node is headless, so nothing can be probed",
+        settings.proxy
+        and not (node.is_leader or is_headless)
+        and "only the first node can have the proxy, and this is another one that serves clients",
+        (problem := Target(WireProtocol.HTTP, address).problem)
+        and f"the first node cannot be reached: {problem}",
+        node.is_leader
+        and address.port in ports
+        and f"port {address.port} is needed for something else; set another group-port",
+    )
+    if why := next(filter(None, obstacles), None):
+        raise UsageError(f"group-secret cannot work here, because {why}")
+    return node
+
+
 def _secrets_in_settings(settings: Settings, adapter: Adapter[Any]) -> set[str]:
     values = (getattr(settings, name) for name, each in DEFINITIONS.items() if each.is_secret)
     found = {str(value) for value in values if value}
@@ -190,10 +228,14 @@ def _caveats(settings: Settings, command: Command, target: Target) -> list[str]:
         caveats.append("standby-env has no effect, because standby is off")
     if isinstance(after := settings.failover_after, float) and after >= settings.hang_timeout:
         caveats.append("failover-after is not below hang-timeout, so requests move only at a fault")
-    if command.spans_nodes:
+    if command.needs_orchestrator(settings):
         caveats.append(
-            "this is one node of several, so after a fault it exits and never relaunches"
+            "this is one node of several, so after a fault it exits and never relaunches; "
+            "with group-secret, all nodes restart together"
         )
-    if target.protocol is not WireProtocol.HTTP:
+    elif settings.group_secret and not command.spans_nodes:
+        caveats.append("group-secret has no effect, because no other launch takes part in this one")
+    is_probed_by_leader = target.protocol is WireProtocol.HEADLESS and settings.group_secret
+    if target.protocol is not WireProtocol.HTTP and not is_probed_by_leader:
         caveats.append("with no HTTP to probe, a crash will be noticed but a hang will not")
     return caveats

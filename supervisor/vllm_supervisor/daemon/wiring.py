@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from vllm_supervisor.core.command import Command
-from vllm_supervisor.core.machine.events import Event
 from vllm_supervisor.core.machine.state import InstanceState
+from vllm_supervisor.core.service.events import ServiceEvent
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.daemon import identity
 from vllm_supervisor.daemon.diagnostics import Diagnostics
@@ -47,7 +47,7 @@ class Wiring:
         status: StatusStore,
         service: Callable[[], ServiceState],
         launch_in: Callable[[int], EngineLaunch],
-        post: Callable[[Event], None],
+        post: Callable[[ServiceEvent], None],
     ) -> None:
         self._console = console
         self._state_store = state_store
@@ -117,6 +117,7 @@ class Wiring:
             ),
             stall_timeout=lambda: instance().stall_timeout,
             longest_gap=lambda: instance().longest_gap,
+            group=lambda: self._service().group,
             on_probe=self._status.record_probe,
             on_probe_skipped=self._status.record_skipped_probe,
         )

@@ -13,6 +13,7 @@ from vllm_supervisor.core.command import Command
 from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.logs.dialect import LogDialect
 from vllm_supervisor.logs.facts import Facts
+from vllm_supervisor.model.group import Membership
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.model.target import Target
 from vllm_supervisor.process.activity import Footprint
@@ -129,6 +130,10 @@ class Adapter(ABC, Generic[C]):
 
     def why_no_proxy(self, command: C) -> str | None:
         return self.proxy.obstacle(command) if self.proxy else "this engine has no proxy"
+
+    def membership(self, command: C) -> Membership:
+        """Return this node's place in a launch that spans nodes, or raise ValueError."""
+        raise ValueError("the command is not recognisably vLLM")
 
     def check_rule(self, words: Sequence[str], variables: Collection[str]) -> None:
         """Raise ValueError if a site rule may not set these flags or variables."""

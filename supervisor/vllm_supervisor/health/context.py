@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from vllm_supervisor.core.group.messages import Activity
+from vllm_supervisor.core.group.state import Follower, Group, Leader
 from vllm_supervisor.health.core.output import OutputCheck
 from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.model.names import ProbeResult
@@ -49,6 +51,7 @@ class HealthContext:
     is_paused: Callable[[], bool]
     stall_timeout: Callable[[], float | None]
     longest_gap: Callable[[], float]
+    group: Callable[[], Group | None] = lambda: None
     on_probe: Callable[[ProbeResult, float], None]
     on_probe_skipped: Callable[[], None]
     output_check: OutputCheck = field(default_factory=OutputCheck)
@@ -57,3 +60,12 @@ class HealthContext:
     def settings(self) -> Settings:
         """A reload can change them while the engine runs."""
         return self.current_settings()
+
+    @property
+    def follower(self) -> Follower | None:
+        return group if isinstance(group := self.group(), Follower) else None
+
+    @property
+    def other_nodes(self) -> Activity:
+        """What the followers have seen, if this node leads a group."""
+        return group.activity if isinstance(group := self.group(), Leader) else Activity()

@@ -56,6 +56,8 @@ class HealthMonitor:
         self._stalls = StallDetector(precision=2 * self._look_every)
         self._probe_now = asyncio.Event()
         self._reported_problem = ""
+        self._errors_elsewhere = self._errors_outlived = context.other_nodes.alarms
+        """The errors on the other nodes of a group, and those of them that a probe has followed."""
 
     @property
     def _hang_timeout(self) -> float:
@@ -109,6 +111,7 @@ class HealthMonitor:
     async def _probe_once(self) -> ProbeResult:
         clock = asyncio.get_running_loop().time
         began, bookmark = clock(), self._observations.reader.position
+        errors_elsewhere = self._errors_elsewhere
         try:
             result = await self._prober.probe()
         except Exception:
@@ -118,7 +121,7 @@ class HealthMonitor:
             self._context.on_probe(result, clock() - began)
             self._report_problem(result)
         if result in HEALTHY_RESULTS:
-            self._detector = None
+            self._detector, self._errors_outlived = None, errors_elsewhere
             self._observations.answered_probe(bookmark)
         return result
 
@@ -161,12 +164,21 @@ class HealthMonitor:
             if self._detector and self._pacer.delivered_at != delivered_at:
                 self._detector.see_delivery()
             is_watching = not (self._context.is_paused() or self._client.has_shortage)
+            if (errors := self._context.other_nodes.alarms) != self._errors_elsewhere:
+                self._errors_elsewhere = errors
+                self._probe_now.set()
             # A start has its own timer.
             if self._observations.has_served and self._detector and is_watching:
                 self._detector.advance(elapsed)
-                if symptom := self._detector.verdict():
+                if symptom := self._judge_hang(self._detector):
                     return symptom
             self._judge_stall(is_watching)
+
+    def _judge_hang(self, detector: HangDetector) -> Symptom | None:
+        has_failed_elsewhere = self._errors_elsewhere > self._errors_outlived
+        if has_failed_elsewhere or self._observations.log.has_collective_error:
+            return detector.verdict_after_error(self._context.longest_gap()) or detector.verdict()
+        return detector.verdict()
 
     def _judge_stall(self, is_watching: bool) -> None:
         """In a pause no stall begins and nothing is learned, but a stall can end."""

@@ -25,6 +25,8 @@ class Observations:
         self.log = self.reader.launch
         self.alarm = asyncio.Event()
         """Setting this has the engine probed at once. A line that looks fatal sets it."""
+        self.engine_errors = 0
+        """How often the output has ended with an error of an engine core or a worker."""
         self.has_served = False
         self.told_to_stop_at: int | None = None
         """Where the log says that the engine is stopping. Only an answered probe clears this."""
@@ -75,6 +77,7 @@ class Observations:
         phase = self.log.startup_phase
         if self.reader.feed(stream, chunk):
             self.alarm.set()
+            self.engine_errors += self.log.has_engine_error
         self.told_to_stop_at = self.log.stopped_at or self.told_to_stop_at
         if not (self.version or self.has_served) and "version" in self.log.facts:
             self.version = str(self.log.facts["version"])

@@ -3,8 +3,9 @@
 import asyncio
 from functools import partial
 
+from vllm_supervisor.health.core.startup import StartupClock
 from vllm_supervisor.health.observations import Observations
-from vllm_supervisor.model.names import Reason
+from vllm_supervisor.model.names import Reason, StartupPhase
 from vllm_supervisor.model.records import Symptom
 from vllm_supervisor.process import activity
 from vllm_supervisor.util.waiting import in_thread, within
@@ -12,6 +13,21 @@ from vllm_supervisor.util.waiting import in_thread, within
 _LOOK_EVERY = 5.0
 _LOOK_EVERY_WHEN_ALARMED = 0.25
 _ALARM_LASTS = 600.0
+_QUIET_AFTER_START = 10.0
+
+
+def seems_started(observations: Observations, clock: StartupClock) -> bool:
+    """Judge a headless node that has no leader to ask.
+
+    A node with only workers logs no line when the engine serves. But it loads its weights only
+    once all nodes have met, and falls silent when the start is over.
+    """
+    phase = observations.log.startup_phase
+    has_loaded = phase.rank >= StartupPhase.LOADING_WEIGHTS.rank
+    is_quiet = clock.without_progress >= _QUIET_AFTER_START
+    is_over = phase is StartupPhase.STARTING_SERVER or (has_loaded and is_quiet)
+    # At a high log level the phases do not show, and a node must not be ended for that.
+    return is_over or clock.verdict() is not None
 
 
 async def until_fault(
@@ -24,11 +40,11 @@ async def until_fault(
     clock = asyncio.get_running_loop().time
     known: dict[int, str] = {}
     quiet_at = clock()
-    observations.worked_since(0)
     while True:
         observations.alarm.clear()
         alive = await in_thread(partial(activity.engine_processes, shim, footprint))
-        if not observations.log.alarmed or clock() > quiet_at + _ALARM_LASTS:
+        is_old = observations.has_served and clock() > quiet_at + _ALARM_LASTS
+        if not observations.log.alarmed or is_old:
             if observations.log.alarmed:
                 observations.worked_since(observations.reader.position)
             known, quiet_at = alive, clock()

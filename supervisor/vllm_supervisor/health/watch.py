@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
+from vllm_supervisor.core.group.messages import Activity
 from vllm_supervisor.health import unprobed
 from vllm_supervisor.health.context import HealthContext, Reports
 from vllm_supervisor.health.core.startup import StartupClock
@@ -20,7 +21,7 @@ from vllm_supervisor.process import activity
 from vllm_supervisor.util.client import Client
 from vllm_supervisor.util.log import log
 from vllm_supervisor.util.tasks import retry_on_error
-from vllm_supervisor.util.waiting import first_of, in_thread
+from vllm_supervisor.util.waiting import first_of, in_thread, until
 
 
 class LaunchWatch:
@@ -38,6 +39,11 @@ class LaunchWatch:
         self._reports = reports
         self._client: Client | None = None
         self._longest_stall = math.inf
+        self._clock = StartupClock(*self._timeouts)
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(self._clock.signs, self.observations.engine_errors)
 
     @property
     def _timeouts(self) -> tuple[float, float]:
@@ -47,7 +53,7 @@ class LaunchWatch:
     async def until_fault(self, shim: int, longest_stall: float, port_was_taken: bool) -> Symptom:
         """`longest_stall` can only shorten startup-stall-timeout."""
         self._longest_stall = longest_stall
-        clock, every = StartupClock(*self._timeouts), min(2.0, min(self._timeouts) / 8)
+        clock, every = self._clock, min(2.0, min(self._timeouts) / 8)
         return await first_of(
             retry_on_error("the start-up timer", partial(self._time_the_start, clock, every)),
             retry_on_error("the reading of /proc", partial(self._follow_usage, shim, clock, every)),
@@ -56,8 +62,11 @@ class LaunchWatch:
 
     async def until_next_fault(self, shim: int) -> Symptom:
         """Watch an engine that has failed. Return only if it serves again and then fails again."""
-        if self._context.target.protocol is not WireProtocol.HTTP:
-            await _for_ever()
+        context = self._context
+        if context.target.protocol is not WireProtocol.HTTP:
+            if context.follower is None:
+                await _for_ever()
+            await self._follow_leader()
         while True:
             symptom = await retry_on_error("the watch", partial(self._monitor, shim, False))
             if self._context.is_serving():
@@ -71,11 +80,35 @@ class LaunchWatch:
             clock.timeout, clock.stall_timeout = self._timeouts  # A reload may have changed them.
             if (novelty := self.observations.reader.novelty) is None:
                 await _for_ever()
-            elif not (self._context.is_paused() or (self._client and self._client.has_shortage)):
+            clock.see_output(novelty.count + self._context.other_nodes.progress)
+            if self._is_timing_start:
                 clock.advance(elapsed)
-                clock.see_output(novelty.count)
-            if symptom := clock.verdict():
+            is_alone = self._is_headless and self._context.follower is None
+            if is_alone and unprobed.seems_started(self.observations, clock):
+                self.observations.worked_since(0)
+            elif symptom := clock.verdict():
                 return symptom
+
+    @property
+    def _is_timing_start(self) -> bool:
+        follower, has_shortage = self._context.follower, self._client and self._client.has_shortage
+        # Without its leader, a headless node cannot know whether the engine serves by now.
+        is_left_to_leader = follower and (self._is_headless or follower.leader_times_start)
+        return not (self._context.is_paused() or has_shortage or is_left_to_leader)
+
+    @property
+    def _is_headless(self) -> bool:
+        return self._context.target.protocol is WireProtocol.HEADLESS
+
+    async def _note_when_group_serves(self) -> NoReturn:
+        if self._context.follower and not self.observations.has_served:
+            await self._follow_leader()
+        await _for_ever()
+
+    async def _follow_leader(self) -> None:
+        """A node that cannot be probed serves when the leader's probe has passed."""
+        await until(lambda: (follower := self._context.follower) and follower.group_serves)
+        self.observations.worked_since(self.observations.reader.position)
 
     async def _follow_usage(self, shim: int, clock: StartupClock, every: float) -> NoReturn:
         """This runs apart from the timer, which must go on even if /proc blocks."""
@@ -92,8 +125,11 @@ class LaunchWatch:
         # Another server's answers must not count as ours, and it must not get our key.
         if port_was_taken or target.protocol is WireProtocol.GRPC:
             await _until_listening(shim, target)
+        if target.protocol is WireProtocol.GRPC:
+            self.observations.worked_since(0)
         if target.protocol is not WireProtocol.HTTP:
-            return await unprobed.until_fault(self.observations, shim, context.footprint)
+            watch = partial(unprobed.until_fault, self.observations, shim, context.footprint)
+            return await first_of(watch(), self._note_when_group_serves())
         self._client = client = Client(context.probe_target)
         try:
             self.prober = context.new_prober(client, target, context.settings.hang_timeout)

@@ -12,6 +12,7 @@ from vllm_supervisor.logs.errors import Chain, Error, Form, Tracebacks
 from vllm_supervisor.logs.facts import Facts
 from vllm_supervisor.logs.records import Record
 from vllm_supervisor.logs.rules.process import CAUSE_NOT_SHOWN, STALL
+from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Drill, Phase, StartupPhase
 from vllm_supervisor.model.records import SiteRule, Symptom
 from vllm_supervisor.model.text import without_numbers
@@ -65,6 +66,16 @@ class LaunchLog:
     def alarmed(self) -> bool:
         """Say whether an error may be fatal, and the engine has not worked since that error."""
         return bool(self._errors or self._fatal_notices)
+
+    @property
+    def has_engine_error(self) -> bool:
+        """A client can put text into the log of the frontend, but hardly into that of a worker."""
+        return any(error.in_engine and not error.is_noise for error in self._errors)
+
+    @property
+    def has_collective_error(self) -> bool:
+        rules = (error.find_rule() for error in self._errors if error.in_engine)
+        return any(rule and rule.kind is FaultKind.COLLECTIVE_FAILURE for rule in rules)
 
     @property
     def can_skip_routine_lines(self) -> bool:

@@ -1,13 +1,15 @@
 """The nodes of a launch that spans several machines."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from vllm_supervisor.model.names import State
+from vllm_supervisor.model.names import Name, State
 from vllm_supervisor.model.target import Address
 
 LEADER_RANK = 0
 MOST_NODES = 64
+_GROUP_PORT_OFFSET = 1000
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,24 @@ class Membership:
     size: int
     rendezvous: Address
     """Where the engine's other nodes connect to the first."""
+    shared_arguments: Mapping[str, str]
+    """The arguments that must be the same on all nodes, by their names."""
 
     @property
     def is_leader(self) -> bool:
         return self.rank == LEADER_RANK
+
+    def leader_address(self, group_port: int | None) -> Address:
+        host, port = self.rendezvous
+        return Address(host, group_port or port + _GROUP_PORT_OFFSET)
+
+
+class Rejection(Name):
+    """Why the leader has not taken a message."""
+
+    NOT_SIGNED = "not_signed"
+    UNREADABLE = "unreadable"
+    REPLAYED = "replayed"
 
 
 class Relevance(IntEnum):

@@ -65,7 +65,9 @@ def webhook(value: str) -> str:
 def secret(value: str) -> str:
     """A secret from a file often ends in a newline, and perhaps not on every node."""
     if len(value := value.strip()) < _SHORTEST_SECRET:
-        raise ValueError(f"expected {_SHORTEST_SECRET} or more characters; try `openssl rand -hex 16`")
+        raise ValueError(
+            f"expected {_SHORTEST_SECRET} or more characters; try `openssl rand -hex 16`"
+        )
     return value
 
 

@@ -82,6 +82,14 @@ def engine_processes(shim: int, footprint: Footprint) -> dict[int, str]:
     return found
 
 
+def stopped_process(shim: int) -> str | None:
+    for process in tree.members(shim):
+        with suppress(psutil.Error):
+            if process.status() in {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}:
+                return f"{process.name()} (pid {process.pid})"
+    return None
+
+
 def drill_targets(shim: int, footprint: Footprint) -> list[psutil.Process]:
     """Return one worker, or else one engine core, or else every process of the launch."""
     titled = engine_processes(shim, footprint)

@@ -24,6 +24,7 @@ _ROUTINE |= {Reason.TRIAL_PASSED, Reason.GOOD_OUTPUT_SEEN, Reason.CURE_CONFIRMED
 _ROUTINE |= {Reason.REFUSALS_LIFTED, Reason.CURE_FOUND, Reason.PINNED, Reason.UNPINNED}
 _ROUTINE |= {Reason.STANDBY_READY, Reason.STANDBY_ENDED, Reason.SWITCHED_BACK, Reason.STALL_ENDED}
 _ROUTINE |= {Reason.RELOAD_ASKED, Reason.RELOADED, Reason.SETTINGS_RELOADED, Reason.UNCORDONED}
+_ROUTINE |= {Reason.NODE_CONNECTED, Reason.WAITING_FOR_NODES}
 
 
 def configure(write: Callable[[str], None], as_json: bool, secrets: Collection[str]) -> None:

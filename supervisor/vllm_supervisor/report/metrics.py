@@ -21,6 +21,7 @@ from prometheus_client.registry import Collector
 
 from vllm_supervisor import __version__
 from vllm_supervisor.model.faults import FaultKind
+from vllm_supervisor.model.group import Rejection
 from vllm_supervisor.model.names import (
     Drill,
     Fallback,
@@ -34,6 +35,7 @@ from vllm_supervisor.model.names import (
     StartupPhase,
     State,
 )
+from vllm_supervisor.report import group
 from vllm_supervisor.report.store import Histogram, StatusStore
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -96,6 +98,7 @@ class _StatusCollector(Collector):
             {(kind,): kind is store.last_kind for kind in FaultKind},
         )
         yield from _failover_metrics(store)
+        yield from _group_metrics(store)
         yield from _operator_metrics(store)
         instance = store.instance
         ratio = cost.ratio if (cost := instance.cost) else math.nan
@@ -298,6 +301,29 @@ def _failover_metrics(store: StatusStore) -> Iterator[Metric]:
         ),
     ):
         yield _gauge(name, meaning, "", {(): value})
+
+
+def _group_metrics(store: StatusStore) -> Iterator[Metric]:
+    nodes = group.nodes_of(store.service)
+    missing = sum(node.problem is not None for node in nodes)
+    yield _gauge(
+        "group_nodes",
+        "The number of nodes of the group, by whether they could take part in a launch.",
+        "state",
+        {("present",): len(nodes) - missing, ("missing",): missing},
+    )
+    yield _gauge(
+        "group_follower",
+        "The value is 1 on every node of a group but the first.",
+        "",
+        {(): store.is_follower},
+    )
+    yield _counter(
+        "group_rejected_messages",
+        "The number of messages on the group-port that were not taken.",
+        "reason",
+        {(why,): store.group_rejections[why] for why in Rejection},
+    )
 
 
 def _operator_metrics(store: StatusStore) -> Iterator[Metric]:

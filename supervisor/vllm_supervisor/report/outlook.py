@@ -5,6 +5,7 @@ from vllm_supervisor.core.remedy.history import changes_of
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.names import Action, StandbyState
 from vllm_supervisor.model.text import duration
+from vllm_supervisor.report import group
 
 _UNTIL_RESUME = "you run `vllm-supervisor resume`"
 
@@ -12,6 +13,8 @@ _UNTIL_RESUME = "you run `vllm-supervisor resume`"
 def outlook(service: ServiceState) -> str:
     """Return the `Next` line."""
     current, has_standby = service.current, service.standby_state is StandbyState.READY
+    if line := group.outlook(service):
+        return line
     if service.reload and not (service.reload.has_failed or service.is_stopping):
         return "the new launch will take over if it starts; if not, the last good arguments stay"
     if service.paused_until and not service.is_stopping:

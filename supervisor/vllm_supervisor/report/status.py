@@ -11,7 +11,7 @@ from vllm_supervisor.core.remedy.history import changes_of
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import CureEvidence, ReloadState, RequestOutcome, SpareState
 from vllm_supervisor.model.text import duration, printable, redact
-from vllm_supervisor.report import cure, failover, reload
+from vllm_supervisor.report import cure, failover, group, reload
 from vllm_supervisor.report.diagnosis import describe
 from vllm_supervisor.report.incident import Incident, IncidentOutcome, still_down_at, timestamp
 from vllm_supervisor.report.outlook import how_to_undo, outlook
@@ -80,6 +80,7 @@ def document(store: StatusStore, is_for_owner: bool = False) -> dict[str, Any]:
         },
         "standby": failover.standby_document(store),
         "failover": failover.failover_document(store),
+        "group": group.document(store),
         "drill": _drill(store),
         "downtime_seconds": round(store.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
@@ -158,6 +159,7 @@ def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Cordoned", "load balancers are told to stay away until `vllm-supervisor uncordon`"
     if until := status.get("paused_until"):
         yield "Paused", f"until {datetime.fromisoformat(until).astimezone():%F %T %Z}"
+    yield from group.rows(status)
     yield from reload.rows(status)
     yield "Restarts", f"{status['restarts']}"
     yield "Downtime", f"{duration(status['downtime_seconds'])} in total"

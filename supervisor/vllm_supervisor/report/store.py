@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from vllm_supervisor.core.group.state import Follower
 from vllm_supervisor.core.machine.state import InstanceState, SubState
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.model.faults import FaultKind
+from vllm_supervisor.model.group import Rejection
 from vllm_supervisor.model.names import Drill, Phase, ProbeResult, Reason, StartupPhase, State
 from vllm_supervisor.model.records import Diagnosis, ReplicaStatus, Transition
 from vllm_supervisor.proxy.core.dispatcher import Traffic
@@ -112,6 +114,7 @@ class StatusStore:
         self.probes: Counter[ProbeResult] = Counter()
         self.skipped_probes = 0
         self.late_events = 0
+        self.group_rejections: Counter[Rejection] = Counter()
         self.probe_seconds = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
         self.recovery_seconds = Histogram(1, 5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
         self._down_since: float | None = None
@@ -123,6 +126,10 @@ class StatusStore:
     def instance(self) -> InstanceState:
         """The engine that takes requests, or that is expected to take them next."""
         return self.service.current
+
+    @property
+    def is_follower(self) -> bool:
+        return isinstance(self.service.group, Follower)
 
     def engine(self) -> EngineView:
         return self.engine_in(self.service.current_slot)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.core.group.messages import (
+    Activity,
     Finding,
     GroupOrder,
     LaunchId,
@@ -41,8 +42,12 @@ class Peer:
         return self.report.sender.host if self.report else None
 
     @property
+    def run(self) -> str | None:
+        return self.report.sender.run if self.report else None
+
+    @property
     def was_replaced(self) -> bool:
-        return self.report is not None and self.report.sender.run != self.member
+        return self.run not in {None, self.member}
 
     @property
     def problem(self) -> str | None:
@@ -94,6 +99,11 @@ class Leader:
     exits_at: float = math.inf
     """The leader exits at this time, even if some follower has not confirmed the last order."""
 
+    @property
+    def activity(self) -> Activity:
+        counts = [peer.report.activity for peer in self.peers if peer.report]
+        return Activity(sum(c.progress for c in counts), sum(c.alarms for c in counts))
+
     def peer(self, rank: int) -> Peer | None:
         return self.peers[rank - 1] if 0 < rank <= len(self.peers) else None
 
@@ -122,6 +132,16 @@ class Follower:
     @property
     def is_connected(self) -> bool:
         return self.link_problem is None
+
+    @property
+    def group_serves(self) -> bool:
+        is_over = self.is_launch_over or self.failure is not None
+        return self.order is not None and self.order.is_serving and not is_over
+
+    @property
+    def leader_times_start(self) -> bool:
+        """A node may wait in silence for another, and only the leader sees the progress of all."""
+        return self.is_connected and not self.group_serves
 
     @property
     def leader_name(self) -> str:

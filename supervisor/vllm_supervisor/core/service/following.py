@@ -61,38 +61,38 @@ def nodes_of(service: ServiceState, follower: Follower) -> tuple[NodeStatus, ...
     return tuple(nodes[rank] for rank in range(follower.size))
 
 
-def group_serves(follower: Follower) -> bool:
-    return follower.order is not None and follower.order.is_serving and not follower.is_launch_over
-
-
 def take(turn: Turn, follower: Follower, event: ServiceEvent) -> ServiceEvent | None:
     """Return the event as the state machine is to get it, or None if it is not to get it now."""
     engine = turn.service.primary
     is_current = engine.substate in _WITH_PROCESSES and getattr(event, "launch", 0) == engine.launch
     match event:
         case OrderReceived(order):
-            return _take_order(turn, follower, order)
+            _take_order(turn, follower, order)
         case LinkFailed(problem) if not follower.is_connected:
-            return turn.set_group(replace(follower, link_problem=problem))
+            turn.set_group(replace(follower, link_problem=problem))
         case SpareUsed() if is_current:
-            return turn.set_group(replace(follower, has_used_spare=True))
+            turn.set_group(replace(follower, has_used_spare=True))
         case Faulted() if is_current:
             return _take_fault(turn, follower, event)
         case Diagnosed() if is_current and engine.substate is SubState.DIAGNOSING:
-            finding = Finding(event.diagnosis, event.relevance, event.reached)
+            # The leader would take the number of a line for one of its own log.
+            finding = Finding(replace(event.diagnosis, line=None), event.relevance, event.reached)
             turn.set_group(replace(follower, finding=finding))
             return ObserveOrdered()
         case Ready() if is_current and not follower.failure:
             turn.set_group(replace(follower, finding=None))
+            return event
         case StopAsked(signal) if engine.is_serving and follower.stop_signal is None:
             settings = engine.settings
             deadline = turn.now + settings.drain_timeout + settings.stop_timeout
             turn.set_group(replace(follower, stop_signal=signal, stops_at=deadline))
             detail = f"{signal}: waiting while {follower.leader_name} lets its requests finish"
-            return turn.record(0, Reason.NODE_LEFT, detail)
+            turn.record(0, Reason.NODE_LEFT, detail)
         case LinkFailed() | SpareUsed() | Ready() | Tick():
-            return None
-    return event
+            pass
+        case _:
+            return event
+    return None
 
 
 def follow_one(turn: Turn, follower: Follower) -> bool:
@@ -118,7 +118,8 @@ def _take_order(turn: Turn, follower: Follower, order: GroupOrder) -> None:
 
 def _take_fault(turn: Turn, follower: Follower, event: Faulted) -> ServiceEvent | None:
     if follower.order and follower.order.wanted is Wanted.FINISH:
-        return turn.set_group(replace(follower, is_launch_over=True))
+        turn.set_group(replace(follower, is_launch_over=True))
+        return None
     turn.set_group(replace(follower, failure=follower.failure or event.symptom.detail))
     # The leader decides whether a spare is to blame.
     return replace(event, from_spare=False) if turn.service.primary.substate in _RUNNING else None
@@ -198,7 +199,9 @@ def _join(turn: Turn, follower: Follower) -> bool:
         turn.set_group(replace(follower, is_launch_over=True))
         return True
     start, number = order.start, order.launch.number
-    turn.send(0, JoinOrdered(number, rungs, start.version, start.may_use_spare, start.spare_failure))
+    turn.send(
+        0, JoinOrdered(number, rungs, start.version, start.may_use_spare, start.spare_failure)
+    )
     return True
 
 

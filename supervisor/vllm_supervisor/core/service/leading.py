@@ -56,23 +56,26 @@ _WANTED = {
 }
 
 
-def order_for(service: ServiceState, leader: Leader, receiver: Sender) -> GroupOrder:
-    engine, peer = service.primary, leader.peer(receiver.rank)
-    order = GroupOrder(_launch_id(service, leader), Wanted.END, nodes=nodes_of(service, leader))
-    if refusal := _refusal(leader, receiver):
-        return replace(order, refusal=refusal)
-    wanted = _wanted(service, leader)
-    if wanted is not Wanted.EXIT and (peer is None or peer.was_replaced):
-        wanted = Wanted.END
-    return replace(
-        order,
-        wanted=wanted,
-        start=leader.start,
-        is_serving=engine.is_serving,
-        is_paused=engine.paused,
+def common_order(service: ServiceState, leader: Leader) -> GroupOrder:
+    """Return the order for every node that takes part in the current launch."""
+    return GroupOrder(
+        _launch_id(service, leader),
+        _wanted(service, leader),
+        leader.start,
+        is_serving=service.primary.is_serving,
+        is_paused=service.primary.paused,
         verdict=leader.verdict,
         exit_code=service.exit_code or ExitCode.OK,
+        nodes=nodes_of(service, leader),
     )
+
+
+def order_for(service: ServiceState, leader: Leader, receiver: Sender) -> GroupOrder:
+    order, peer = common_order(service, leader), leader.peer(receiver.rank)
+    if refusal := _refusal(leader, receiver):
+        return GroupOrder(order.launch, Wanted.END, nodes=order.nodes, refusal=refusal)
+    takes_part = peer is not None and not peer.was_replaced
+    return order if takes_part or order.wanted is Wanted.EXIT else replace(order, wanted=Wanted.END)
 
 
 def nodes_of(service: ServiceState, leader: Leader) -> tuple[NodeStatus, ...]:
@@ -83,21 +86,23 @@ def nodes_of(service: ServiceState, leader: Leader) -> tuple[NodeStatus, ...]:
 def take(turn: Turn, leader: Leader, event: ServiceEvent) -> ServiceEvent | None:
     """Return the event as the state machine is to get it, or None if it is not to get it now."""
     engine = turn.service.primary
-    reports = [report for _, report in _reports(turn.service, leader) if report]
     match event:
         case ReportReceived(report):
-            return _take_report(turn, leader, report)
+            _take_report(turn, leader, report)
         case SpareUsed(launch):
-            return turn.set_group(replace(leader, has_used_spare=launch == engine.launch))
+            turn.set_group(replace(leader, has_used_spare=launch == engine.launch))
         case StopAsked(is_command=True):
             turn.set_group(replace(leader, stops_all=True))
+            return event
         case Faulted(launch) if launch == engine.launch:
             return replace(event, from_spare=_has_used_spare(turn.service, leader))
         case Diagnosed(launch) if launch == engine.launch and _is_diagnosing(turn.service):
-            return turn.set_group(replace(leader, gathering=Gathering(event, turn.now)))
-        case Ready() if any(report.failure for report in reports):
-            return None  # One data-parallel rank can answer a probe while another is dead.
-    return event
+            turn.set_group(replace(leader, gathering=Gathering(event, turn.now)))
+        case Ready() if any(r and r.failure for _, r in _reports(turn.service, leader)):
+            pass  # One data-parallel rank can answer a probe while another is dead.
+        case _:
+            return event
+    return None
 
 
 def follow_one(turn: Turn, leader: Leader) -> bool:
@@ -195,9 +200,13 @@ def _launch(turn: Turn, leader: Leader) -> bool:
     turn.send(0, LaunchOrdered())
     effect, engine = turn.decisions[-1].effect, turn.service.primary
     assert isinstance(effect, Launch)
-    rungs = (OrderedRung(tuple(map(engine.command.for_peer, r.changes)), r.cause) for r in engine.running)
-    start = Start(tuple(rungs), engine.history.vllm_version, effect.may_use_spare, effect.spare_failure)
-    peers = (replace(peer, member=peer.report and peer.report.sender.run) for peer in leader.peers)
+    rungs = (
+        OrderedRung(tuple(map(engine.command.for_peer, r.changes)), r.cause) for r in engine.running
+    )
+    start = Start(
+        tuple(rungs), engine.history.vllm_version, effect.may_use_spare, effect.spare_failure
+    )
+    peers = (replace(peer, member=peer.run) for peer in leader.peers)
     turn.set_group(Leader(leader.me, tuple(peers), start))
     return True
 

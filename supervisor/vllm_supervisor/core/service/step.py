@@ -24,7 +24,14 @@ from vllm_supervisor.core.machine.events import (
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.machine.table import Drop, Dropped
 from vllm_supervisor.core.remedy.history import History
-from vllm_supervisor.core.service import following, leading, reload_rules, reloading, renewal, standby_rules
+from vllm_supervisor.core.service import (
+    following,
+    leading,
+    reload_rules,
+    reloading,
+    renewal,
+    standby_rules,
+)
 from vllm_supervisor.core.service.events import (
     CancelReloadAsked,
     CordonAsked,
@@ -39,7 +46,6 @@ from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.core.service.turn import Decision, Turn
 from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.settings import Settings
-
 
 _LOCAL_COMMANDS = (CordonAsked, ReloadAsked, CancelReloadAsked)
 

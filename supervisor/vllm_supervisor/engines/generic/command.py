@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from vllm_supervisor.core.command import Change, Command, StepTraits
 from vllm_supervisor.engines.generic.shell import shell_around_vllm
 from vllm_supervisor.engines.vllm.arguments import Arguments
-from vllm_supervisor.engines.vllm.command import spans_nodes
+from vllm_supervisor.engines.vllm.nodes import spans_nodes
 from vllm_supervisor.model.records import Diagnosis, SiteRule
 from vllm_supervisor.model.values import Plan
 

@@ -13,7 +13,7 @@ from vllm_supervisor.engines.adapter import (
     ModelIdentity,
     PythonCommand,
 )
-from vllm_supervisor.engines.vllm import config_file, flags, installation
+from vllm_supervisor.engines.vllm import config_file, flags, installation, nodes
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
 from vllm_supervisor.engines.vllm.arguments import Arguments, config_index
 from vllm_supervisor.engines.vllm.command import VllmCommand, recognise
@@ -26,6 +26,7 @@ from vllm_supervisor.engines.vllm.steps import STEPS
 from vllm_supervisor.engines.vllm.target import secrets_among, secrets_of, target_of, unprobed_ranks
 from vllm_supervisor.engines.vllm.unrelated import engine_options
 from vllm_supervisor.engines.vllm.version import NEWEST, newer_release_notice
+from vllm_supervisor.model.group import Membership
 from vllm_supervisor.model.target import DEFAULT_PORT, Address, Target
 from vllm_supervisor.model.text import redact
 from vllm_supervisor.util.client import Client
@@ -83,6 +84,9 @@ class VllmAdapter(Adapter[VllmCommand]):
 
     def prober(self, client: Client, target: Target, timeout: float) -> VllmProber:
         return VllmProber(client, target, timeout)
+
+    def membership(self, command: VllmCommand) -> Membership:
+        return nodes.membership(command.arguments)
 
     def check_rule(self, words: Sequence[str], variables: Collection[str]) -> None:
         for option in split(words, NEWEST):

@@ -50,6 +50,11 @@ class Arguments:
         value = next(iter(self.values(flag)), "")
         return None if value in {"", "None"} else value
 
+    def text_of(self, name: str) -> str | None:
+        """The value of the flag with this full name, even if `flags` does not list it."""
+        named = (o for o in self._options if name == (o.flag.name if o.flag else o.spelling))
+        return next(reversed([option.values[0] for option in named if option.values]), None)
+
     def number(self, flag: Flag) -> int | None:
         return parse_int(self.text(flag) or "")
 

@@ -4,9 +4,10 @@ import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from zlib import crc32
 
 from vllm_supervisor.core.command import Change, Changes, Command
-from vllm_supervisor.engines.vllm import flags, libraries, releases, steps, switches
+from vllm_supervisor.engines.vllm import flags, libraries, nodes, releases, steps, switches
 from vllm_supervisor.engines.vllm.advice import advise, left_to_try
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.steps import STEPS, Situation, Step
@@ -24,6 +25,7 @@ _ELSEWHERE = re.compile(
     r"|chroot|-C|--chdir.*|--directory.*|--cwd.*"
 )
 _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.[\w.]*(?:api_server(?:\.entry)?|grpc_server)")
+_FRESH_CACHE = "fresh_compile_cache"
 # Marlin keeps activations at 16 bits, and these may not. An operator may have chosen it for that.
 _AWAY_FROM_MARLIN = {
     "marlin_linear": ("cutlass_linear", "triton_linear"),
@@ -53,7 +55,7 @@ class VllmCommand(Command):
 
     @property
     def spans_nodes(self) -> bool:
-        return spans_nodes(self.arguments)
+        return nodes.spans_nodes(self.arguments)
 
     @property
     def steps(self) -> Mapping[str, Step]:
@@ -72,6 +74,20 @@ class VllmCommand(Command):
 
     def accepts(self, change: Change) -> bool:
         return change.step in STEPS and STEPS[change.step].accepts(change.value)
+
+    def for_peer(self, change: Change) -> Change:
+        """A number stands for the folder, so that the other nodes change theirs when we do."""
+        if change.step != _FRESH_CACHE:
+            return change
+        return replace(change, value=crc32(str(change.value).encode(errors="replace")))
+
+    def from_peer(self, change: Change, rules: Sequence[SiteRule]) -> Change | None:
+        if change.step != _FRESH_CACHE:
+            return super().from_peer(change, rules)
+        if not (isinstance(change.value, int) and 0 <= change.value < 2**32):
+            return None
+        root = self.fresh_cache.rpartition("/")[0]
+        return replace(change, value=f"{root}/fresh-{change.value:08x}")
 
     def first_rung(self, fault: Diagnosis, rungs: Sequence[Changes]) -> Changes:
         return steps.first_rung(fault, rungs)
@@ -161,19 +177,6 @@ def recognise(argv: Sequence[str]) -> VllmCommand | None:
             if _ELSEWHERE.fullmatch(basename(argv[end - 1])):
                 break
     return None
-
-
-def spans_nodes(arguments: Arguments) -> bool:
-    """Under Ray, one launch configures every node, so no other launch takes part."""
-    replicas = arguments.number(flags.DATA_PARALLEL_SIZE) or 1
-    local = arguments.number(flags.DATA_PARALLEL_SIZE_LOCAL)
-    shares_replicas = local is not None and local < replicas
-    return (
-        (arguments.number(flags.NNODES) or 1) > 1
-        or bool(arguments.switch(flags.HEADLESS))
-        or arguments.text(flags.DATA_PARALLEL_RANK) is not None
-        or (shares_replicas and arguments.text(flags.DATA_PARALLEL_BACKEND) != "ray")
-    )
 
 
 def basename(word: str) -> str:

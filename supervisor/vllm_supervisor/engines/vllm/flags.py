@@ -64,9 +64,15 @@ HF_CONFIG_PATH = _flag("--hf-config-path")
 
 # Whether other launches depend on its settings.
 NNODES = _flag("--nnodes", synonym="-n")
+NODE_RANK = _flag("--node-rank", synonym="-r")
+MASTER_ADDRESS = _flag("--master-addr")
+MASTER_PORT = _flag("--master-port")
 DATA_PARALLEL_SIZE = _flag("--data-parallel-size", synonym="-dp")
 DATA_PARALLEL_SIZE_LOCAL = _flag("--data-parallel-size-local", synonym="-dpl")
 DATA_PARALLEL_RANK = _flag("--data-parallel-rank", synonym="-dpn")
+DATA_PARALLEL_START_RANK = _flag("--data-parallel-start-rank", synonym="-dpr")
+DATA_PARALLEL_ADDRESS = _flag("--data-parallel-address", synonym="-dpa")
+DATA_PARALLEL_RPC_PORT = _flag("--data-parallel-rpc-port", synonym="-dpp")
 DATA_PARALLEL_BACKEND = _flag("--data-parallel-backend", synonym="-dpb")
 
 # Which devices it takes.

@@ -10,6 +10,9 @@ from vllm_supervisor.model.names import Reason
 from vllm_supervisor.model.records import Symptom
 from vllm_supervisor.model.text import duration
 
+_SHORTEST_PROOF = 5.0
+_GAPS_FOR_A_PROOF = 5
+
 
 class HangDetector:
     """Judges one period in which no probe was answered."""
@@ -84,6 +87,14 @@ class HangDetector:
         )
         moved_at = min((self._moved_at.get(name, 0.0) for name in suspects), default=0.0)
         return self.length - max(moved_at, self._delivered_at)
+
+    def verdict_after_error(self, longest_gap: float) -> Symptom | None:
+        """A rank has failed, so the others most likely wait for it. A short proof is enough."""
+        still = min(self.without_progress, self.waited)
+        if self.has_compiled or still < max(_SHORTEST_PROOF, _GAPS_FOR_A_PROOF * longest_gap):
+            return None
+        detail = f"a rank has logged an error, and no probe was answered for {duration(still)}"
+        return Symptom(Reason.HUNG, detail, unnoticed_for=self.without_progress)
 
     def verdict(self) -> Symptom | None:
         still = self.without_progress

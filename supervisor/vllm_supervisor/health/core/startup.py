@@ -13,6 +13,8 @@ class StartupClock:
     def __init__(self, timeout: float, stall_timeout: float) -> None:
         self.timeout = timeout
         self.stall_timeout = stall_timeout
+        self.signs = 0
+        """The number of signs of progress so far."""
         self._age = 0.0
         self._progress_at = 0.0
         self._new_lines = 0
@@ -24,7 +26,8 @@ class StartupClock:
 
     def see_output(self, new_lines: int) -> None:
         if new_lines != self._new_lines:
-            self._new_lines, self._progress_at = new_lines, self._age
+            self._new_lines = new_lines
+            self._note_progress()
 
     def see_usage(self, usage: Usage) -> None:
         did_io = usage.io_bytes >= self._io_mark + _IO_STEP
@@ -34,13 +37,20 @@ class StartupClock:
         if grew:
             self._memory_mark = usage.memory_bytes
         if did_io or grew or usage.compiler_running:
-            self._progress_at = self._age
+            self._note_progress()
+
+    @property
+    def without_progress(self) -> float:
+        return self._age - self._progress_at
 
     def verdict(self) -> Symptom | None:
         if self._age >= self.timeout:
             detail = f"not ready after {duration(self.timeout)}, the startup-timeout"
             return Symptom(Reason.STARTUP_TIMEOUT, detail)
-        if self._age - self._progress_at >= self.stall_timeout:
+        if self.without_progress >= self.stall_timeout:
             detail = f"no new output, I/O or memory growth for {duration(self.stall_timeout)}"
             return Symptom(Reason.STARTUP_STALLED, detail)
         return None
+
+    def _note_progress(self) -> None:
+        self.signs, self._progress_at = self.signs + 1, self._age

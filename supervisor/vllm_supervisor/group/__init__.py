@@ -1,0 +1,1 @@
+"""Carries the messages between the nodes of a group. `core.service` decides what they mean."""
