@@ -17,7 +17,7 @@ CACHING_PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
 	--supervisor-proxy --supervisor-resume complete --supervisor-spare
 
-.PHONY: run test test-slow test-real test-real-long test-deploy test-kills soak demo deploy-files lint \
+.PHONY: run test test-slow test-real test-real-long test-deploy test-kills test-group soak demo deploy-files lint \
 	check-versions capture-logs simulate bench bench-diagnose bench-idle bench-proxy bench-watching
 
 ifneq ($(shell command -v vllm),)
@@ -49,6 +49,9 @@ test-real-long: $(INSTALLED) $(CPU_INSTALLED)
 
 test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
 	$(BIN)/pytest tests/deploy tests/browser -n 3 --dist loadfile --timeout 600 $(ARGS)
+
+test-group: $(INSTALLED)
+	FAULTS=100 $(BIN)/pytest tests/group/test_eight_nodes.py -rP $(ARGS)
 
 test-kills: $(INSTALLED)
 	KILLS=200 $(BIN)/pytest tests/process/test_kills.py $(ARGS)

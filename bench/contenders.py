@@ -64,5 +64,10 @@ STANDARD = Contender(
     detected=b"exited: app",
     launched=b"spawned: 'app'",
 )
+GROUP = STANDBY._replace(
+    name="vllm-supervisor, as a group",
+    command=(SUPERVISOR, "serve", "--supervisor-proxy", f"--supervisor-group-secret={'b' * 16}"),
+)
+PAIR_OF_LOOPS = _loop("Restart=always on each node", "always")
 FAILOVER = (STANDBY, REPLICAS, STANDARD)
 ALL = (OURS, STANDARD, _loop("Restart=on-failure", "on-failure"), _loop("Liveness", "liveness"))

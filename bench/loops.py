@@ -1,4 +1,4 @@
-"""Stand-ins for systemd and the kubelet: `loops.py on-failure|liveness PORT COMMAND…`.
+"""Stand-ins for systemd and the kubelet: `loops.py on-failure|always|liveness PORT COMMAND…`.
 
 Each kills whatever a launch leaves, as a cgroup does. Neither backs off, which favours its times.
 """
@@ -21,6 +21,11 @@ def on_failure(port: int, argv: list[str]) -> None:
         if code == 0:
             return
         print("loop: detected", flush=True)
+
+
+def always(port: int, argv: list[str]) -> None:
+    while True:
+        on_failure(port, argv)
 
 
 def liveness(port: int, argv: list[str]) -> None:
@@ -54,4 +59,5 @@ def _is_healthy(port: int) -> bool:
 
 if __name__ == "__main__":
     processes.adopt_orphans()
-    {"on-failure": on_failure, "liveness": liveness}[sys.argv[1]](int(sys.argv[2]), sys.argv[3:])
+    loops = {"on-failure": on_failure, "always": always, "liveness": liveness}
+    loops[sys.argv[1]](int(sys.argv[2]), sys.argv[3:])

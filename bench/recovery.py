@@ -1,6 +1,6 @@
 """Puts a real vLLM through five faults under each supervisor, and times the way back.
 
-It prints the tables of docs/benchmark.md and rewrites their chart. A whole run takes 70 minutes.
+It prints the tables of docs/benchmark.md and rewrites their chart. A whole run takes 85 minutes.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from bench import contenders, processes, report
+from bench import contenders, group, processes, report
 from bench.clients import Clients, tokens_per_second
 from bench.contenders import Contender
 from bench.results import Results, Trial
@@ -171,9 +171,16 @@ def failovers(options: argparse.Namespace, faults: list[str]) -> None:
     print("", *report.recovery_table(results, digits=2), sep="\n")
 
 
+def groups(options: argparse.Namespace, faults: list[str]) -> None:
+    if HEADLINE in faults:
+        print("", *group.table(options.repeats or 3, options.window), sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["restarts", "failovers"], help="run only this part")
+    parser.add_argument(
+        "--part", choices=["restarts", "failovers", "groups"], help="run only this part"
+    )
     parser.add_argument("--window", type=float, default=120, help="seconds until 'never'")
     parser.add_argument("--repeats", type=int, help="how often the worker is killed")
     parser.add_argument("--only", default="", help="words of one fault; leaves the chart alone")
@@ -184,7 +191,7 @@ def main() -> None:
     if not faults:
         parser.error(f"the faults are: {'; '.join([*FAULTS, UNLOADABLE])}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for part in (restarts, failovers):
+    for part in (restarts, failovers, groups):
         if options.part in {None, part.__name__}:
             part(options, faults)
 

@@ -12,39 +12,39 @@ _LEFT, _BARS, _WIDTH, _ROW = 170, 440, 760, 20
 
 def tables(results: Results) -> Iterator[str]:
     yield from recovery_table(results)
-    yield "\n" + _head("Engine", "Streams measured", "Tokens per second")
+    yield "\n" + head("Engine", "Streams measured", "Tokens per second")
     for name, rates in results.rates.items():
-        yield _row(name, len(rates), _spread(rates))
+        yield row(name, len(rates), spread(rates))
     yield "\n" + cost_table(results.costs)
-    yield f"\nThe spare was ready {_spread(results.spare_delays)} s after the engine."
+    yield f"\nThe spare was ready {spread(results.spare_delays)} s after the engine."
 
 
 def recovery_table(results: Results, digits: int = 1) -> Iterator[str]:
     heads = ("Detected, s", "Relaunched, s", "Next token, s", "Requests lost")
-    yield _head("Fault", "Supervisor", *heads, "Processes left", "Launches wasted")
+    yield head("Fault", "Supervisor", *heads, "Processes left", "Launches wasted")
     for fault, contenders in results.by_fault().items():
         for place, (name, trials) in enumerate(contenders.items()):
             has_recovered = all(trial.next_token for trial in trials)
-            yield _row(
+            yield row(
                 "" if place else fault,
                 name,
-                _spread([trial.detected for trial in trials], 2),
-                _spread([trial.relaunched for trial in trials], 2),
-                _spread([t.next_token for t in trials], digits)
+                spread([trial.detected for trial in trials], 2),
+                spread([trial.relaunched for trial in trials], 2),
+                spread([t.next_token for t in trials], digits)
                 if has_recovered
                 else _never(trials[-1]),
-                _spread([trial.lost for trial in trials], 0) if has_recovered else "all",
-                _spread([trial.left for trial in trials], 0),
-                _spread([trial.wasted for trial in trials], 0),
+                spread([trial.lost for trial in trials], 0) if has_recovered else "all",
+                spread([trial.left for trial in trials], 0),
+                spread([trial.wasted for trial in trials], 0),
             )
 
 
 def cost_table(costs: Mapping[str, Cost]) -> str:
     rows = (
-        _row(name, count, f"{rss:.1f} MiB", f"{pss:.1f} MiB", f"{cpu:.2%}")
+        row(name, count, f"{rss:.1f} MiB", f"{pss:.1f} MiB", f"{cpu:.2%}")
         for name, (count, rss, pss, cpu) in costs.items()
     )
-    return "\n".join([_head("Idle", "Processes", "RSS", "PSS", "CPU, of one core"), *rows])
+    return "\n".join([head("Idle", "Processes", "RSS", "PSS", "CPU, of one core"), *rows])
 
 
 def chart(results: Results) -> str:
@@ -76,7 +76,7 @@ def _never(trial: Trial) -> str:
     return f"never; stopped at {trial.stopped:.0f}" if trial.stopped else "never"
 
 
-def _spread(values: Sequence[float | None], digits: int = 1) -> str:
+def spread(values: Sequence[float | None], digits: int = 1) -> str:
     """The median, with the range if there is one."""
     numbers = [value for value in values if value is not None]
     if not numbers or len(numbers) < len(values):
@@ -85,11 +85,11 @@ def _spread(values: Sequence[float | None], digits: int = 1) -> str:
     return middle if least == most else f"{middle} ({least} to {most})"
 
 
-def _head(*names: str) -> str:
-    return _row(*names) + "\n" + "|---" * len(names) + "|"
+def head(*names: str) -> str:
+    return row(*names) + "\n" + "|---" * len(names) + "|"
 
 
-def _row(*cells: object) -> str:
+def row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 

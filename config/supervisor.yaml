@@ -110,6 +110,17 @@ standby: off
 # the longest normal gap, and at least 10s. `off` means only after a fault.
 failover-after: auto
 
+# --- Several nodes
+
+# Restart together with the other nodes of a multi-node launch, which have the same secret. It needs
+# at least 16 characters.
+#group-secret: the output of openssl rand -hex 16
+# The first node listens for the others on this port. The default is the engine's rendezvous port
+# plus 1000.
+#group-port: 30501
+# Wait this long for a node that a launch needs, and then exit.
+group-timeout: 15m
+
 # --- Reporting
 
 # Keep this many incidents on disk.

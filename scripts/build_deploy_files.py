@@ -44,6 +44,7 @@ DESCRIPTIONS = {
     "Ready standbys and replicas": "The places to which each server could move its requests now.",
     "Failovers and stalls": "A stall is an unusually long time without progress.",
     "Time until requests move": "It is five times the longest normal gap in progress, by default.",
+    "Groups of nodes": "The nodes that each supervisor misses, and the messages that it rejects.",
     "Cordons, pauses and reloads": (
         "The number of servers in each condition. A server differs if a restart of its supervisor "
         "would run something else."
@@ -198,7 +199,10 @@ def panels() -> Iterator[Json]:
     conditions = {name: name for name in ("cordoned", "paused", "reloading")}
     conditions["command_differs"] = "differs"
     counts = ((f"sum(@{metric})", legend) for metric, legend in conditions.items())
-    yield panel("timeseries", "Cordons, pauses and reloads", 24, "short", *counts, min=0)
+    yield panel("timeseries", "Cordons, pauses and reloads", 12, "short", *counts, min=0)
+    missing = per_server("@group_node_missing", "missing")
+    rejected = per_server("increase(@group_rejected_messages_total[$__rate_interval])", "rejected")
+    yield panel("timeseries", "Groups of nodes", 12, "short", missing, rejected, min=0)
 
 
 def laid_out(items: Iterator[Json]) -> Iterator[Json]:

@@ -349,6 +349,56 @@ tests:
           - labels: '{alertname="VllmStandbyMissing",severity="ticket"}'
             value: 1
 
+  # A group loses its link to a node, and later the engine fails. Only the leader's alerts fire.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="s",instance="a"}'
+        values: 1x40
+      - series: 'vllm_supervisor_group_follower{job="s",instance="a"}'
+        values: 0x40
+      - series: 'vllm_supervisor_ready{job="s",instance="a"}'
+        values: 1x19 0x20
+      - series: 'vllm_supervisor_unready_seconds{job="s",instance="a"}'
+        values: 0x19 0+60x20
+      - series: 'vllm_supervisor_usual_start_seconds{job="s",instance="a"}'
+        values: 120x40
+      - series: 'vllm_supervisor_group_node_missing{job="s",instance="a",rank="1"}'
+        values: 0x9 1x30
+      - series: 'up{job="s",instance="b"}'
+        values: 1x40
+      - series: 'vllm_supervisor_group_follower{job="s",instance="b"}'
+        values: 1x40
+      - series: 'vllm_supervisor_ready{job="s",instance="b"}'
+        values: 1x19 0x20
+      - series: 'vllm_supervisor_unready_seconds{job="s",instance="b"}'
+        values: 0x19 0+60x20
+      - series: 'vllm_supervisor_usual_start_seconds{job="s",instance="b"}'
+        values: 120x40
+      - series: 'vllm_supervisor_group_node_missing{job="s",instance="b",rank="0"}'
+        values: 0x9 1x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - labels: '{alertname="VllmNodeUnreachable",severity="ticket"}'
+            value: 1
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - labels: '{alertname="VllmDown",severity="page"}'
+            value: 1
+          - labels: '{alertname="VllmNodeMissing",severity="page"}'
+            value: 1
+    alert_rule_test:
+      - alertname: VllmNodeMissing
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: s, instance: a, severity: page}
+            exp_annotations:
+              summary: a cannot launch, because it waits for node 1
+              description: Run `vllm-supervisor status` to see each node's host and its problem.
+              runbook_url: docs/runbook.md#vllmnodemissing
+
   # The kind and the phase change while the alerts fire. Each stays one alert, and only its summary
   # changes. The summary never takes the kind or the phase of another server.
   - interval: 1m

@@ -10,7 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.tab import Tab, chromium
+from tests.group.nodes import Group
 from tests.harness import http
+from tests.rig import Rig
 
 MARKUP = '<img src=x onerror="window.ran=1"></samp><script>window.ran=1</script>&lt;'
 
@@ -44,6 +46,18 @@ def replica():
 def order(rig, *words):
     result = rig.command(*words)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_follower_shows_every_node(rig, tab):
+    with Rig(fork=True) as first:
+        group = Group([first, rig], session=None)
+        tab.open(group.start_node(1))
+        tab.shows("#nodes", "Node 0", "Missing", "does not answer at 127.0.0.1", "This node")
+        tab.headline("Waiting for other nodes")
+        tab.assert_is_sound()
+        group.start_node(0)
+        tab.headline("Serving")
+        tab.shows("#nodes", re.compile(r"Node 0 \(.+\)\s*Serving"), "The leader")
 
 
 def test_a_crash_its_recovery_and_its_cure(rig, tab):

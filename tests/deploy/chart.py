@@ -25,6 +25,7 @@ MODES = {
     "no proxy": PLAIN,
     "several replicas": {"replicas": 3},
     "several nodes": GROUP,
+    "several nodes that restart together": GROUP | {"restartTogether": True},
     "every option": EVERY_OPTION,
     "every option on several nodes": EVERY_OPTION | {"nodes": 2},
 }
@@ -72,7 +73,7 @@ class Pod:
         (self.container,) = self.template["spec"]["containers"]
         (self._mount,) = (m for m in self.container["volumeMounts"] if m["name"] == "config")
         self._project(self.objects)
-        given = {item["name"]: self._moved(item["value"]) for item in self.container["env"]}
+        given = {item["name"]: self._value_of(item) for item in self.container["env"]}
         group = {"GROUP_SIZE": "2", "WORKER_INDEX": str(int(worker)), "LEADER_ADDRESS": "127.0.0.1"}
         rig.environ |= given | {f"LWS_{name}": value for name, value in group.items()}
 
@@ -105,6 +106,11 @@ class Pod:
         values = self._values | more
         local = {"port": self.rig.port, "args": [*values.get("args", ()), "--host=127.0.0.1"]}
         return render(values | local)
+
+    def _value_of(self, variable):
+        if "value" in variable:
+            return self._moved(variable["value"])
+        return f"the value of {variable['valueFrom']['secretKeyRef']}"
 
     def _moved(self, text):
         return text.replace(self._mount["mountPath"], str(self._volume))

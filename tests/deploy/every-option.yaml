@@ -16,6 +16,7 @@ proxy: true
 failover: true
 readinessPath: /accepting
 nodes: 1
+restartTogether: true
 resources:
   limits: {nvidia.com/gpu: null, amd.com/gpu: 2}
 storage:

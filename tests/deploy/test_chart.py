@@ -25,7 +25,7 @@ from tests.deploy.chart import (
     try_to_render,
 )
 from tests.deploy.tools import DEPLOY, run
-from tests.harness import SUPERVISOR, http, wait_for
+from tests.harness import SUPERVISOR, free_port, http, wait_for
 from tests.proxy.conftest import Site
 from tests.proxy.crowd import body_of
 from tests.rig import Rig
@@ -190,6 +190,24 @@ def test_a_worker_is_ready_and_waits_for_its_leader_and_no_longer(rig):
         assert waiting.poll() is None
         supervisor.process.terminate()
         assert waiting.wait(20) == 0
+
+
+def test_the_pods_of_a_group_restart_together_and_the_leader_stays_ready_meanwhile(rig):
+    values = GROUP | {"restartTogether": True, "args": [f"--master-port={free_port()}"]}
+    with Rig(fork=True) as second:
+        pods = [Pod(rig, values), Pod(second, values, worker=True)]
+        for pod in pods:
+            pod.rig.use_engine("node.py")
+        leader, worker = (pod.start() for pod in pods)
+        worker.serving()
+        assert [pod.failing_probes() for pod in pods] == [[], []]
+
+        (rig.folder / "loading").touch()
+        os.kill(worker.status()["engine_pid"], signal.SIGKILL)
+        worker.until(state="starting", restarts=1)
+        assert [pod.failing_probes() for pod in pods] == [[], ["readiness"]]
+        (rig.folder / "loading").unlink()
+        assert leader.serving(restarts=1)["last_fault"]["root_cause"].startswith("node 1 (")
 
 
 def take_down(site):

@@ -60,8 +60,9 @@ def watch(others):
     heard_at = dict.fromkeys(others, time.monotonic())
     while time.monotonic() - min(heard_at.values()) < SILENT_AFTER:
         for other in select.select(others, [], [], 0.1)[0]:
-            heard_at[other] = time.monotonic() if other.recv(4096) else -SILENT_AFTER
-            if heard_at[other] < 0:
+            signs = other.recv(4096)
+            heard_at[other] = time.monotonic() if signs.endswith(b".") else -SILENT_AFTER
+            if not signs:
                 say_exception(LOST_PEER)
     while True:  # The server may not have set its handler yet.
         os.kill(os.getpid(), signal.SIGWINCH)
@@ -69,7 +70,12 @@ def watch(others):
 
 
 def follow():
-    signal.signal(signal.SIGUSR1, lambda *_: (say_exception(CUDA_ERROR), time.sleep(3600)))
+    def stop_working(*_):
+        first.sendall(b"!")
+        say_exception(CUDA_ERROR)
+        time.sleep(3600)
+
+    signal.signal(signal.SIGUSR1, stop_working)
     while (first := socket.socket()).connect_ex(ADDRESS):
         time.sleep(0.02)
     first.sendall(json.dumps(ME).encode() + b"\n")

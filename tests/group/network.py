@@ -44,7 +44,7 @@ class Network:
 
 @contextmanager
 def own_network(size):
-    """This thread moves to a new namespace, and with it the threads and processes that it starts."""
+    """This thread moves to a new namespace, with the threads and processes that it starts."""
     with ExitStack() as stack:
         before = stack.enter_context(Path("/proc/thread-self/ns/net").open("rb"))
         assert _libc.unshare(_CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())

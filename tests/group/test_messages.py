@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.group.conftest import SECRET
+from tests.group.nodes import SECRET
 from tests.harness import free_port, wait_for
 
 

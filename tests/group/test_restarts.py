@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.group.conftest import SECRET
+from tests.group.nodes import SECRET
 from tests.harness import wait_for
 from tests.marks import slow
 from tests.proxy.crowd import LENIENT, Crowd
@@ -110,7 +110,8 @@ async def test_commands_on_the_leader_act_on_the_group_and_a_follower_refuses_th
     pair.start()
     refused = pair.rigs[1].command("restart")
     assert (refused.returncode, "run it on node 0" in refused.stderr) == (1, True)
-    assert "in a group" in pair.rigs[0].command("reload", "--force").stderr
+    new = ("fake", "--host=127.0.0.1", f"--port={pair.rigs[0].port}", "--nnodes=2")
+    assert "in a group" in pair.rigs[0].command("reload", "--", *new).stderr
 
     pair.site.order("pin", "eager")
     pair.site.order("restart")
@@ -150,7 +151,7 @@ async def test_a_supervisor_that_is_replaced_rejoins(pair, rank, how):
 @pytest.mark.slow
 @pytest.mark.usefixtures("many_descriptors")
 async def test_clients_lose_nothing_while_a_follower_is_stopped_and_started(pair):
-    pair.start()
+    pair.start("--supervisor-max-held=2000")
     crowd = Crowd(pair.site, 1100)
 
     async def trouble():
@@ -181,5 +182,5 @@ async def test_nodes_whose_arguments_differ_say_so_and_do_not_launch(pair):
     pair.start_node(1, "--max-model-len", "4096")
     for seen_by in (0, 1):
         wait_for(lambda by=seen_by: pair.problem_of(1, by) == "it differs from node 0 in --dtype")
-    assert pair.leader.metric("group_nodes", state="missing") == 1
+    assert pair.leader.metric("group_node_missing", rank="1") == 1
     assert [node.status()["launches"] for node in pair.nodes.values()] == [0, 0]

@@ -50,6 +50,25 @@ class PoisonedWorker(CPUWorker):
         return super().execute_model(scheduled, *args, **kwargs)
 
 
+class NodeWorker(CPUWorker):
+    """One rank of several. It faults as `FaultyWorker` does, if its node has the switch."""
+
+    def compile_or_warm_up_model(self):
+        """In eager mode, a CPU skips the warm-up that makes the buffer for pipeline parallelism."""
+        runner = self.model_runner
+        if self.parallel_config.pipeline_parallel_size > 1:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                runner.max_num_tokens, runner.model_config.dtype, runner.device
+            )
+        return super().compile_or_warm_up_model()
+
+    def execute_model(self, *args, **kwargs):
+        switch = os.environ.get("FAULT_SWITCH")
+        if switch and Path(switch).exists() and not self.vllm_config.model_config.enforce_eager:
+            raise torch.AcceleratorError("CUDA error: an illegal instruction was encountered")
+        return super().execute_model(*args, **kwargs)
+
+
 class LibraryWorker(CPUWorker):
     """Its warm-up calls a stand-in library, unless vLLM's own variable turns that library off."""
 

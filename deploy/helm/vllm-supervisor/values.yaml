@@ -32,15 +32,18 @@ env: []
 replicas: 1
 # Leave the StatefulSet's count to an autoscaler. `replicas` then only chooses the mode.
 autoscaled: false
-# Keep requests alive through a restart or a reload. It is not used on several nodes.
+# Keep requests alive through a restart or a reload. On several nodes, it needs restartTogether.
 proxy: true
-# With the proxy and several replicas, send requests to the others while one does not serve.
+# With the proxy and several replicas on one node each, send requests to the others while one does not serve.
 failover: true
-# The default is /accepting for one replica on one node, and /readyz otherwise.
+# The default is /accepting for one replica on one node or with restartTogether, and /readyz otherwise.
 readinessPath: ""
 
 # With 2 or more, each server is a LeaderWorkerSet's group of this many pods.
 nodes: 1
+# On several nodes, let the supervisors restart the engine together, with steps and the proxy. The
+# Secret must have the key VLLM_SUPERVISOR_GROUP_SECRET. Otherwise each fault recreates the pods.
+restartTogether: false
 
 resources:
   requests: {cpu: "2", memory: 16Gi}

@@ -304,13 +304,11 @@ def _failover_metrics(store: StatusStore) -> Iterator[Metric]:
 
 
 def _group_metrics(store: StatusStore) -> Iterator[Metric]:
-    nodes = group.nodes_of(store.service)
-    missing = sum(node.problem is not None for node in nodes)
     yield _gauge(
-        "group_nodes",
-        "The number of nodes of the group, by whether they could take part in a launch.",
-        "state",
-        {("present",): len(nodes) - missing, ("missing",): missing},
+        "group_node_missing",
+        "The value is 1 for each node of the group that could not take part in a launch.",
+        "rank",
+        {(str(node.rank),): bool(node.problem) for node in group.nodes_of(store.service)},
     )
     yield _gauge(
         "group_follower",

@@ -205,7 +205,7 @@ class StatusStore:
             self.last_fault = fault
             if not (transition.drill or transition.reason is Reason.RELOAD_FAILED):
                 self.last_kind = fault.kind
-                self.faults[fault.kind, fault.phase] += 1
+                self.faults[fault.kind, fault.phase] += not self.is_follower
         if transition.state is not before.state:
             self.state_since = transition.at
         self.reasons[transition.reason] += 1

@@ -1,9 +1,10 @@
-"""An engine that spans nodes, as real vLLM behaves: any parts that wait will meet, and only once."""
+"""An engine that spans nodes. As in real vLLM, any parts that wait will meet, and only once."""
 
 import asyncio
 from dataclasses import dataclass, field
 
 from vllm_supervisor.model.faults import FaultKind
+from vllm_supervisor.util.waiting import first_of
 
 
 @dataclass(eq=False)
@@ -60,8 +61,7 @@ class Engine:
             for part in parts:
                 part.is_ready = True
             self._world.start(self._break(parts, scenario))
-        while all(part.is_alive for part in parts):
-            await asyncio.sleep(1)
+        await first_of(*(part.exited.wait() for part in parts))
         # Some of the others notice the closed connection and exit. The rest wait for ever.
         await asyncio.sleep(rng.uniform(0, 1))
         for part in parts:

@@ -20,18 +20,22 @@ app.kubernetes.io/name: {{ include "vllm-supervisor.name" . }}
 {{ add .Values.port 1000 }}
 {{- end }}
 
-{{/* This and the next two give an empty text for "no". */}}
+{{/* This and the next three give an empty text for "no". */}}
 {{- define "vllm-supervisor.isGroup" -}}
 {{ if gt (int .Values.nodes) 1 }}yes{{ end }}
 {{- end }}
 
-{{/* In a group, the supervisor exits after a fault, so its proxy could hold no request. */}}
+{{- define "vllm-supervisor.exitsAtFault" -}}
+{{ if not .Values.restartTogether }}{{ include "vllm-supervisor.isGroup" . }}{{ end }}
+{{- end }}
+
+{{/* The proxy of a supervisor that exits after a fault could hold no request. */}}
 {{- define "vllm-supervisor.hasProxy" -}}
-{{ if and .Values.proxy (not (include "vllm-supervisor.isGroup" .)) }}yes{{ end }}
+{{ if and .Values.proxy (not (include "vllm-supervisor.exitsAtFault" .)) }}yes{{ end }}
 {{- end }}
 
 {{- define "vllm-supervisor.hasFailover" -}}
-{{ if and .Values.failover (gt (int .Values.replicas) 1) }}{{ include "vllm-supervisor.hasProxy" . }}{{ end }}
+{{ if and .Values.failover (gt (int .Values.replicas) 1) (not (include "vllm-supervisor.isGroup" .)) }}{{ include "vllm-supervisor.hasProxy" . }}{{ end }}
 {{- end }}
 
 {{/* LeaderWorkerSet makes a headless Service with the name of the group. */}}
@@ -42,7 +46,7 @@ app.kubernetes.io/name: {{ include "vllm-supervisor.name" . }}
 {{- define "vllm-supervisor.configFiles" -}}
 {{- $settings := dict "version" 1 }}
 {{- $standby := get (.Values.settings | default dict) "standby" | toString | lower }}
-{{- if and (has $standby (list "awake" "asleep")) (not (include "vllm-supervisor.hasProxy" .)) }}
+{{- if and (has $standby (list "awake" "asleep")) (or (not .Values.proxy) (include "vllm-supervisor.isGroup" .)) }}
 {{- fail "settings.standby needs the proxy, and one node." }}
 {{- end }}
 {{- range $name, $value := .Values.settings }}

@@ -85,6 +85,11 @@ spec:
         - name: VLLM_SUPERVISOR_FAILOVER
           value: http://{{ include "vllm-supervisor.name" . }}-replicas.{{ .Release.Namespace }}.svc:{{ int .Values.port }}
         {{- end }}
+        {{- if and $role .Values.restartTogether }}
+        - name: VLLM_SUPERVISOR_GROUP_SECRET
+          valueFrom:
+            secretKeyRef: {name: {{ .Values.secret | default "vllm-supervisor" | quote }}, key: VLLM_SUPERVISOR_GROUP_SECRET}
+        {{- end }}
         {{- if $hasOwnFolder }}
         - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -116,7 +121,7 @@ spec:
       readinessProbe:
         {{- if .Values.readinessPath }}
         httpGet: {path: {{ .Values.readinessPath }}, port: supervisor}
-        {{- else if or $role (gt (int .Values.replicas) 1) }}
+        {{- else if or (eq $role "worker") (include "vllm-supervisor.exitsAtFault" .) (gt (int .Values.replicas) 1) }}
         httpGet: {path: /readyz, port: supervisor}
         {{- else }}
         # This keeps the only replica in its Service while the proxy holds requests. With several

@@ -14,6 +14,14 @@ const BACKUP_STATES = {
   preparing: ["busy", "Preparing"],
   none: ["warn", "None"],
 };
+const NODE_STATES = {
+  serving: ["good", "Serving"],
+  starting: ["busy", "Starting"],
+  stopping: ["busy", "Stopping"],
+  backoff: ["busy", "Waiting"],
+  failed: ["bad", "Gave up"],
+  unknown: ["plain", "Not known"],
+};
 const RELOAD_STATES = {
   checking: ["busy", "Checking"],
   switching: ["busy", "Switching"],
@@ -81,7 +89,7 @@ function reportView(status, isOld) {
       "div",
       { class: "columns" },
       html("div", {}, stepsView(status), incidentsView(status), lastFaultView(status.last_fault)),
-      html("div", {}, backupsView(status), requestsView(status.requests)),
+      html("div", {}, nodesView(status.group), backupsView(status), requestsView(status.requests)),
     ),
   ];
 }
@@ -115,6 +123,7 @@ function headlineOf(status) {
     case "stopping":
       return isRecovering ? { tone: "bad", title: "Stopping after a fault" } : { tone: "busy", title: "Stopping" };
     case "backoff":
+      if (status.group?.nodes.some((node) => node.problem)) return { tone: "bad", title: "Waiting for other nodes" };
       return { tone: "bad", title: "Down, waiting" };
     default:
       return { tone: "bad", title: label(status.state) };
@@ -377,6 +386,18 @@ function diagnosisView({ kind, phase, root_cause: cause, explanation, advice }) 
 
 // What takes over, and the requests
 
+function nodesView(group) {
+  if (!group) return null;
+  const nodeView = ({ rank, host, state, problem }) =>
+    partView(
+      `Node ${rank}${host ? ` (${host})` : ""}`,
+      problem ? badge("bad", "Missing") : badgeFor(NODE_STATES, state ?? "unknown"),
+      [rank === 0 && "the leader", rank === group.rank && "this node"].filter(Boolean).join(", and "),
+      problem,
+    );
+  return card("nodes", "Nodes", null, html("ul", { class: "list" }, group.nodes.map(nodeView)));
+}
+
 function backupsView({ standby, spare, failover }) {
   const standbyFacts = [
     `It is kept ${[standby.mode, standby.degraded.join(", ")].filter(Boolean).join(", with ")}.`,
@@ -384,10 +405,10 @@ function backupsView({ standby, spare, failover }) {
   ];
   const backups = [
     standby.state !== "off" &&
-      backupView("Standby", badgeFor(BACKUP_STATES, standby.state), standby.problem, ...standbyFacts),
-    spare.state !== "off" && backupView("Spare", badgeFor(BACKUP_STATES, spare.state), spare.problem),
+      partView("Standby", badgeFor(BACKUP_STATES, standby.state), standby.problem, ...standbyFacts),
+    spare.state !== "off" && partView("Spare", badgeFor(BACKUP_STATES, spare.state), spare.problem),
     ...failover.replicas.map(({ url, ready, problem }) =>
-      backupView(`Replica ${url}`, ready ? badge("good", "Ready") : badge("warn", "Not used"), !ready && problem),
+      partView(`Replica ${url}`, ready ? badge("good", "Ready") : badge("warn", "Not used"), !ready && problem),
     ),
   ].filter(Boolean);
   const after = failover.after_seconds;
@@ -403,7 +424,7 @@ function backupsView({ standby, spare, failover }) {
   );
 }
 
-function backupView(name, state, ...notes) {
+function partView(name, state, ...notes) {
   return html(
     "li",
     { "data-key": name },

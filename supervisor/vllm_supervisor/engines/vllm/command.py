@@ -100,6 +100,7 @@ class VllmCommand(Command):
         computed = step.variables(value, self.inherited).items()
         wanted = {name: text for name, text in computed if not releases.lacks(version, name)}
         wanted |= switches.variables_of(fixed)
+        wanted |= nodes.variables_for_ray(self.arguments, wanted, in_force)
         return self._edited(
             switches.edited_by(fixed, step.edit(self.arguments, value)),
             {name: text for name, text in wanted.items() if in_force.get(name) != text},

@@ -1,11 +1,14 @@
 """Reads from vLLM's flags which other launches take part, and which of the nodes this one is."""
 
-from vllm_supervisor.engines.vllm import flags
+from collections.abc import Collection, Mapping
+
+from vllm_supervisor.engines.vllm import flags, releases
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.model.group import Membership
 from vllm_supervisor.model.target import Address
 
 _DEFAULT_HOST = "127.0.0.1"
+_COPY_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 _MASTER_PORT, _RPC_PORT = 29501, 29550
 # A headless node often lacks the API server's flags, and may have other limits on its memory.
 _SHARED_NUMBERS = (
@@ -35,8 +38,16 @@ def spans_nodes(arguments: Arguments) -> bool:
     )
 
 
-def uses_ray(arguments: Arguments) -> bool:
-    return "ray" in map(arguments.text, (flags.EXECUTOR_BACKEND, flags.DATA_PARALLEL_BACKEND))
+def variables_for_ray(
+    arguments: Arguments, names: Collection[str], in_force: Mapping[str, str]
+) -> dict[str, str]:
+    """Have vLLM pass these variables on to Ray's workers. Unasked, it may pass only its own."""
+    others = [name for name in names if not name.startswith("VLLM_")]
+    backends = map(arguments.text, (flags.EXECUTOR_BACKEND, flags.DATA_PARALLEL_BACKEND))
+    if not others or "ray" not in backends or releases.lacks(arguments.version, _COPY_TO_RAY):
+        return {}
+    listed = filter(None, in_force.get(_COPY_TO_RAY, "").split(","))
+    return {_COPY_TO_RAY: ",".join(dict.fromkeys([*listed, *others]))}
 
 
 def membership(arguments: Arguments) -> Membership:
