@@ -295,6 +295,7 @@ def values_schema() -> str:
         failover=switch,
         readinessPath=one_of("", "/accepting", "/readyz"),
         nodes=of_type("integer", minimum=1),
+        restartTogether=switch,
         resources=mapping,
         storage=fields(
             state=fields(**volume, folderPerPod=switch),

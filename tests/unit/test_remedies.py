@@ -35,6 +35,7 @@ TABLE = {
     FaultKind.GPU_MEMORY_BUSY: ("= = = = =",) * 2,
     FaultKind.PORT_IN_USE: ("= = = = =",) * 2,
     FaultKind.HOST_MEMORY: ("= = = = =",) * 2,
+    FaultKind.NODE_LOST: ("= = = = =",) * 2,
     FaultKind.COLLECTIVE_FAILURE: (f"= no_custom_all_reduce {LADDER.removesuffix(' eager')}",) * 2,
     FaultKind.MODEL_UNAVAILABLE: ("78", "= = = = ="),
     FaultKind.WEIGHT_MISMATCH: ("78", "= = = = ="),

@@ -178,7 +178,12 @@ def test_whatever_a_rule_matches_holds_one_of_its_keywords(data):
 
 def test_every_kind_has_examples_words_and_a_section_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/faults.md").read_text()
-    assert set(FaultKind) == {*EXCEPTIONS, FaultKind.NONE, FaultKind.BAD_OUTPUT}
+    assert set(FaultKind) == {
+        *EXCEPTIONS,
+        FaultKind.NONE,
+        FaultKind.BAD_OUTPUT,
+        FaultKind.NODE_LOST,
+    }
     assert set(re.findall(r"^## (\w+)$", page, re.M)) == set(FaultKind) - {FaultKind.NONE}
 
 

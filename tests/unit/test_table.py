@@ -14,6 +14,7 @@ from vllm_supervisor.core.machine import events, table
 from vllm_supervisor.core.machine.events import (
     AdminCommand,
     BackoffOver,
+    CleanUpOrdered,
     CureConfirmed,
     Diagnosed,
     DrillAsked,
@@ -22,10 +23,13 @@ from vllm_supervisor.core.machine.events import (
     Exit,
     Faulted,
     FellAsleep,
+    GiveUpOrdered,
+    JoinOrdered,
     Launch,
     LaunchEvent,
     LaunchOrdered,
     LiftRefusalsAsked,
+    ObserveOrdered,
     OutputChecked,
     PauseAsked,
     PinAsked,
@@ -46,9 +50,10 @@ from vllm_supervisor.core.machine.events import (
 )
 from vllm_supervisor.core.machine.state import Role, SubState
 from vllm_supervisor.core.machine.table import TABLE, Decision, Drop
+from vllm_supervisor.core.remedy.choose import Remedy
 from vllm_supervisor.core.remedy.history import History, Rung
 from vllm_supervisor.model.faults import FaultKind
-from vllm_supervisor.model.names import Drill, Reason, State
+from vllm_supervisor.model.names import Action, Drill, Reason, State
 from vllm_supervisor.model.records import Generation, PoisonRequest
 from vllm_supervisor.report.outlook import what_next
 
@@ -56,6 +61,9 @@ STOP = StopAsked("SIGTERM")
 COMMANDS = (PauseAsked(), ResumeAsked(), ResetAsked(), RestartAsked(), LiftRefusalsAsked())
 ORDERS = (LaunchOrdered(), WakeOrdered(), EndOrdered("a test asks"))
 ORDERS += (RelaunchOrdered(Reason.RELOAD_ASKED, "a test asks"),)
+ORDERS += (JoinOrdered(1, ()), ObserveOrdered(), CleanUpOrdered("a test asks"))
+MISSING = Remedy(Action.STOP, Reason.NODE_MISSING, "", diagnosis(FaultKind.NODE_LOST), History())
+ORDERS += (GiveUpOrdered(MISSING),)
 
 
 def every_event(launch):
@@ -100,6 +108,7 @@ def reachable():
         Run(observe_only=True).instance,
         Run(history=History(due.rungs), retry_faster_after=1e-9, max_restarts=0).instance,
         replace(Run(max_restarts=2).instance, role=Role(may_launch=False, may_give_up=False)),
+        replace(Run(max_restarts=2).instance, role=Role(waits_for_nodes=True)),
     ]
     seen, now = set(), 0
     while pending:

@@ -23,6 +23,7 @@ spec:
   
     # An alert whose labels change is a new alert, and pages again. So the kind of the fault and the
     # phase of the start are not labels here. The summaries look them up with a query.
+    # In a group, the leader's alerts stand for all nodes.
     - name: vllm-supervisor-pages
       rules:
         # A normal restart takes about as long as the last start. The first start cannot fire this
@@ -31,6 +32,7 @@ spec:
           expr: |
             vllm_supervisor_unready_seconds > 300 + 2 * vllm_supervisor_usual_start_seconds
               unless vllm_supervisor_paused == 1
+              unless vllm_supervisor_group_follower == 1
           labels: {severity: page}
           annotations:
             summary: >-
@@ -45,6 +47,7 @@ spec:
           expr: |
             vllm_supervisor_starting_seconds > 600 + 3 * (vllm_supervisor_usual_start_seconds > 0)
               unless vllm_supervisor_paused == 1
+              unless vllm_supervisor_group_follower == 1
           labels: {severity: page}
           annotations:
             summary: >-
@@ -59,6 +62,7 @@ spec:
           expr: |
             vllm_supervisor_ready == 0 and vllm_supervisor_unready_seconds == 0
               unless vllm_supervisor_paused == 1
+              unless vllm_supervisor_group_follower == 1
           for: 2h
           labels: {severity: page}
           annotations:
@@ -67,6 +71,21 @@ spec:
               {{ range printf "topk(1, vllm_supervisor_startup_phase{job=%q,instance=%q} == 1)" $labels.job $labels.instance | query }}{{ .Labels.phase }}{{ else }}none{{ end }}
             description: The engine has never served with this command.
             runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmneverserved'
+  
+        - alert: VllmNodeMissing
+          expr: |
+            max without (rank) (vllm_supervisor_group_node_missing) == 1
+              and vllm_supervisor_ready == 0
+              unless vllm_supervisor_paused == 1
+              unless vllm_supervisor_group_follower == 1
+          for: 5m
+          labels: {severity: page}
+          annotations:
+            summary: >-
+              {{ or $labels.server $labels.instance }} cannot launch, because it waits for
+              {{- range printf "vllm_supervisor_group_node_missing{job=%q,instance=%q} == 1" $labels.job $labels.instance | query | sortByLabel "rank" }} node {{ .Labels.rank }}{{ end }}
+            description: Run `vllm-supervisor status` to see each node's host and its problem.
+            runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmnodemissing'
   
         # The supervisor exits after one scrape, so the alert keeps itself firing for 30 minutes, or
         # until the engine serves.
@@ -139,7 +158,9 @@ spec:
   
         # The sum gives one alert for each server, however many steps it has.
         - alert: VllmDegraded
-          expr: sum without (step) (vllm_supervisor_degraded) > 0
+          expr: |
+            sum without (step) (vllm_supervisor_degraded) > 0
+              unless vllm_supervisor_group_follower == 1
           for: 15m
           labels: {severity: ticket}
           annotations:
@@ -168,6 +189,18 @@ spec:
             summary: '{{ or $labels.server $labels.instance }} has no standby, so the next fault would take a whole restart'
             description: Run `vllm-supervisor status` to see why.
             runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmstandbymissing'
+  
+        - alert: VllmNodeUnreachable
+          expr: |
+            vllm_supervisor_group_node_missing == 1
+              and on (job, instance) vllm_supervisor_ready == 1
+              unless on (job, instance) vllm_supervisor_group_follower == 1
+          for: 5m
+          labels: {severity: ticket}
+          annotations:
+            summary: '{{ or $labels.server $labels.instance }} serves, but has no link to the supervisor of node {{ $labels.rank }}'
+            description: After the next fault, the group could not restart.
+            runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmnodeunreachable'
   
         # The gauge covers an engine that is still running. The counter covers one that was restarted.
         - alert: VllmBadOutput
@@ -216,6 +249,7 @@ spec:
           expr: |
             vllm_supervisor_paused == 1
               unless (vllm_supervisor_pause_remaining_seconds >= 0 unless vllm_supervisor_paused offset 3h == 1)
+              unless vllm_supervisor_group_follower == 1
           for: 1h
           labels: {severity: ticket}
           annotations:

@@ -30,7 +30,12 @@ class Routes:
 
     async def serve(self, address: Address) -> None:
         """Serve until cancelled. While the address cannot be used, keep trying it."""
-        async with await Server(self._respond).keep_trying(address, "routes"):
+
+        def report(why: str) -> None:
+            detail = f"cannot serve the routes on {address}: {why}; still trying"
+            log.error("routes_unavailable", detail=detail)
+
+        async with await Server(self._respond).keep_trying(address, report):
             log.info("routes_listening", detail=f"status and metrics are at http://{address}")
             await asyncio.Event().wait()
 

@@ -17,7 +17,6 @@ from typing import Any, cast
 from aiohttp import HttpVersion11, web
 
 from vllm_supervisor.model.target import Address
-from vllm_supervisor.util.log import log
 from vllm_supervisor.util.tasks import errors_logged
 
 _MOST_CONNECTIONS = 128
@@ -78,17 +77,15 @@ class Server:
                 duplicate.listen(_BACKLOG)
         return listener
 
-    async def keep_trying(self, address: Address, name: str) -> asyncio.Server:
-        """Listen as soon as the address can be used. `name` says in the log what is served."""
-        logged = ""
+    async def keep_trying(self, address: Address, report: Callable[[str], None]) -> asyncio.Server:
+        """Listen as soon as the address can be used. `report` gets each new reason why not."""
+        reported = ""
         while True:
             try:
                 return await self.listen_on_port(address)
             except (OSError, OverflowError, UnicodeError) as error:
-                if (why := describe_listen_error(error)) != logged:
-                    logged = why
-                    detail = f"cannot serve the {name} on {address}: {why}; still trying"
-                    log.error(f"{name}_unavailable", detail=detail)
+                if (why := describe_listen_error(error)) != reported:
+                    report(reported := why)
                 await asyncio.sleep(_RETRY_LISTEN_EVERY)
 
     async def listen_on_socket(self, bound: socket.socket) -> asyncio.Server:

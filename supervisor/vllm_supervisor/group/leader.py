@@ -57,7 +57,12 @@ class LeaderLink:
     async def run(self) -> NoReturn:
         address, server = self._address, Server(self._respond, wire.LARGEST_MESSAGE)
         host = address.host if _is_fixed(address.host) else "::"
-        async with await server.keep_trying(Address(host, address.port), "group"):
+
+        def report(why: str) -> None:
+            detail = f"cannot listen for the other nodes on {address}: {why}; still trying"
+            log.error("group_unavailable", detail=detail)
+
+        async with await server.keep_trying(Address(host, address.port), report):
             log.info("group_listening", detail=f"the other nodes connect to {address}")
             while True:
                 await asyncio.Event().wait()
