@@ -66,12 +66,13 @@ groups:
           description: The engine has never served with this command.
           runbook_url: '{{ or $externalLabels.vllm_supervisor_docs "docs" }}/runbook.md#vllmneverserved'
 
+      # A follower fires this alert only for its leader, which cannot do so itself.
       - alert: VllmNodeMissing
         expr: |
-          max without (rank) (vllm_supervisor_group_node_missing) == 1
+          max without (rank) (vllm_supervisor_group_node_missing{rank="0"}
+              or vllm_supervisor_group_node_missing unless on (job, instance) vllm_supervisor_group_follower == 1) == 1
             and vllm_supervisor_ready == 0
             unless vllm_supervisor_paused == 1
-            unless vllm_supervisor_group_follower == 1
         for: 5m
         labels: {severity: page}
         annotations:
@@ -188,7 +189,6 @@ groups:
         expr: |
           vllm_supervisor_group_node_missing == 1
             and on (job, instance) vllm_supervisor_ready == 1
-            unless on (job, instance) vllm_supervisor_group_follower == 1
         for: 5m
         labels: {severity: ticket}
         annotations:

@@ -349,7 +349,8 @@ tests:
           - labels: '{alertname="VllmStandbyMissing",severity="ticket"}'
             value: 1
 
-  # A group loses its link to a node, and later the engine fails. Only the leader's alerts fire.
+  # A group loses its link to a node, and later the engine fails. Both ends miss the other, but
+  # only the leader says that the engine is down.
   - interval: 1m
     input_series:
       - series: 'up{job="s",instance="a"}'
@@ -381,14 +382,14 @@ tests:
         eval_time: 18m
         exp_samples:
           - labels: '{alertname="VllmNodeUnreachable",severity="ticket"}'
-            value: 1
+            value: 2
       - expr: *firing
         eval_time: 35m
         exp_samples:
           - labels: '{alertname="VllmDown",severity="page"}'
             value: 1
           - labels: '{alertname="VllmNodeMissing",severity="page"}'
-            value: 1
+            value: 2
     alert_rule_test:
       - alertname: VllmNodeMissing
         eval_time: 35m
@@ -396,6 +397,11 @@ tests:
           - exp_labels: {job: s, instance: a, severity: page}
             exp_annotations:
               summary: a cannot launch, because it waits for node 1
+              description: Run `vllm-supervisor status` to see each node's host and its problem.
+              runbook_url: docs/runbook.md#vllmnodemissing
+          - exp_labels: {job: s, instance: b, severity: page}
+            exp_annotations:
+              summary: b cannot launch, because it waits for node 0
               description: Run `vllm-supervisor status` to see each node's host and its problem.
               runbook_url: docs/runbook.md#vllmnodemissing
 

@@ -3,7 +3,8 @@
 The nodes meet once, as vLLM's do. If one is lost, the first logs gloo's error and hangs, and if one
 falls silent, it hangs without a word. A headless node never exits because another has.
 
-On a headless node, SIGUSR1 makes the worker log a CUDA error and stop working. `fault.json` in
+On a headless node, SIGUSR1 makes the worker log a CUDA error and stop working. After SIGUSR2 it
+logs that error and works on. `fault.json` in
 $FAKE_VLLM has it log an `error` soon `after` each meeting and exit, `unless` a flag is there.
 The first node appends the arguments and variables of all nodes to the file `meetings`.
 """
@@ -76,6 +77,7 @@ def follow():
         time.sleep(3600)
 
     signal.signal(signal.SIGUSR1, stop_working)
+    signal.signal(signal.SIGUSR2, lambda *_: say_exception(CUDA_ERROR))
     while (first := socket.socket()).connect_ex(ADDRESS):
         time.sleep(0.02)
     first.sendall(json.dumps(ME).encode() + b"\n")

@@ -54,6 +54,17 @@ async def test_an_error_on_another_node_is_judged_long_before_the_hang_timeout(p
 
 
 @pytest.mark.slow
+async def test_an_error_that_the_engine_has_outlived_is_not_blamed_for_a_later_fault(pair):
+    pair.start()
+    pair.strike(1, signal.SIGUSR2)
+    pair.leader.await_probes(60)
+    pair.strike(0)
+    pair.serving(2)
+    fault = pair.leader.status()["last_fault"]
+    assert (fault["kind"], fault["facts"]["node"]) == ("engine_crash", 0)
+
+
+@pytest.mark.slow
 async def test_without_a_group_a_collective_error_is_judged_as_promptly(pair):
     for rig in pair.rigs:
         del rig.environ["VLLM_SUPERVISOR_GROUP_SECRET"]

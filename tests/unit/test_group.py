@@ -16,6 +16,7 @@ from vllm_supervisor.daemon.invocation import Invocation
 from vllm_supervisor.daemon.spec import prepare
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.group import wire
+from vllm_supervisor.health.core.hang import HangDetector
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.group import Relevance
@@ -145,6 +146,25 @@ def test_a_report_counts_once_and_only_with_a_recent_ticket_of_this_leader():
         Admission.TAKEN,
         Admission.NEEDS_TICKET,
     ]
+
+
+def test_while_the_engine_serves_a_silent_node_keeps_its_rank_against_another_host():
+    guard, twin = ReplayGuard("leader", 2), replace(SENDER, run="twin", host="elsewhere")
+    guard.admit(SENDER, 1, guard.ticket(0), 0)
+    assert guard.admit(twin, 1, guard.ticket(9), 9, is_serving=True) is Admission.NO_PLACE
+    assert guard.admit(twin, 2, guard.ticket(9), 9, is_serving=False) is Admission.TAKEN
+
+
+@pytest.mark.parametrize("sign", [None, "compiler", "queue", "long gaps"])
+def test_after_the_error_of_a_rank_five_seconds_prove_a_hang_unless_it_may_be_busy(sign):
+    detector = HangDetector(60, 600)
+    detector.advance(4)
+    assert detector.verdict_after_error(0) is None
+    detector.clients_waiting = sign == "queue"
+    if sign == "compiler":
+        detector.note_compiler()
+    detector.advance(1)
+    assert bool(detector.verdict_after_error(2 if sign == "long gaps" else 0)) == (sign is None)
 
 
 def test_a_message_keeps_its_values_and_cannot_be_changed_or_used_as_a_reply():

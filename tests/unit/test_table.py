@@ -114,6 +114,9 @@ def reachable():
     while pending:
         instance, now = pending.pop(), now + 1
         for event in every_event(instance.launch):
+            is_follower = instance.substate is SubState.OBSERVING and instance.remedy is None
+            if is_follower and isinstance(event, Faulted | ResumeAsked):
+                continue  # A follower has no remedy, and the service keeps these from it.
             result = table.step(instance, event, now)
             yield instance, event, result
             if isinstance(result, Decision) and not isinstance(result.effect, Exit):

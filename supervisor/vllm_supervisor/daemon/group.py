@@ -35,7 +35,9 @@ def group_of(spec: ServiceSpec) -> Group | None:
         "the supervisor's version": __version__,
         "the engine's version": str(spec.installed_version),
         "the number of nodes": str(membership.size),
-        "the site rules": repr([change_by(rule) for rule in spec.settings.rules]),
+        "the site rules": repr(
+            [(change_by(r), r.pattern.pattern, r.kind) for r in spec.settings.rules]
+        ),
         **membership.shared_arguments,
     }
     digests = {name: digest(redact(text, spec.secrets))[:16] for name, text in shared.items()}

@@ -25,7 +25,7 @@ from vllm_supervisor.core.machine.events import (
     StartMode,
     Terminate,
 )
-from vllm_supervisor.core.service.events import ServiceEvent, SpareUsed
+from vllm_supervisor.core.service.events import AlarmsOutlived, ServiceEvent, SpareUsed
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.daemon.diagnostics import Diagnostics
 from vllm_supervisor.daemon.proxy import Proxy
@@ -124,6 +124,7 @@ class EngineLaunch:
             speed=lambda generation: services.post(SpeedMeasured(number, generation)),
             stall=lambda seconds: services.post(Stalled(number, seconds)),
             progress=lambda gap: services.post(Progressed(number, gap)),
+            alarms_outlived=lambda counts: services.post(AlarmsOutlived(number, counts)),
         )
         self.watch = LaunchWatch(services.health, self._observations, self._environ, reports)
         on_asleep = self._note_sleep if effect.sleeps else None

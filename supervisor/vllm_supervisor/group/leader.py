@@ -96,11 +96,12 @@ class LeaderLink:
         except wire.UnreadableError:
             return self._reject(http, Rejection.UNREADABLE, HTTPStatus.UNPROCESSABLE_ENTITY)
         sender = request.report.sender
-        admission = self._guard.admit(sender, request.counter, request.ticket, self._clock())
+        now, is_serving = self._clock(), self._service.primary.is_serving
+        admission = self._guard.admit(sender, request.counter, request.ticket, now, is_serving)
         if admission is Admission.REPLAYED:
             return self._reject(http, Rejection.REPLAYED, HTTPStatus.CONFLICT)
         if admission is Admission.NEEDS_TICKET:
-            reply = wire.Reply(self._guard.ticket(self._clock()))
+            reply = wire.Reply(self._guard.ticket(now))
             return json_response(self._replies.encode(reply, signature))
         if admission is Admission.TAKEN:
             await self._deliver(ReportReceived(request.report))

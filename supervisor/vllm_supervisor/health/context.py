@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from vllm_supervisor.core.group.messages import Activity
 from vllm_supervisor.core.group.state import Follower, Group, Leader
 from vllm_supervisor.health.core.output import OutputCheck
 from vllm_supervisor.health.prober import Prober
@@ -35,6 +34,7 @@ class Reports(NamedTuple):
     stall: Callable[[float], None]
     progress: Callable[[float], None]
     """It takes the length of the gap that has just ended."""
+    alarms_outlived: Callable[[tuple[int, ...]], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +66,5 @@ class HealthContext:
         return group if isinstance(group := self.group(), Follower) else None
 
     @property
-    def other_nodes(self) -> Activity:
-        """What the followers have seen, if this node leads a group."""
-        return group.activity if isinstance(group := self.group(), Leader) else Activity()
+    def leader(self) -> Leader | None:
+        return group if isinstance(group := self.group(), Leader) else None

@@ -8,6 +8,7 @@ stays. The core judges the evidence; log text only hastens a probe.
 import asyncio
 from collections.abc import Mapping
 from functools import partial
+from itertools import zip_longest
 from typing import NoReturn
 
 from vllm_supervisor.health.context import HealthContext, Reports
@@ -56,8 +57,10 @@ class HealthMonitor:
         self._stalls = StallDetector(precision=2 * self._look_every)
         self._probe_now = asyncio.Event()
         self._reported_problem = ""
-        self._errors_elsewhere = self._errors_outlived = context.other_nodes.alarms
-        """The errors on the other nodes of a group, and those of them that a probe has followed."""
+        self._alarms_elsewhere = context.leader.alarms if context.leader else ()
+        self._alarms_outlived: tuple[int, ...] = ()
+        """The alarms of each follower, and those of them after which a probe has passed."""
+        self._rank_failed = asyncio.Event()
 
     @property
     def _hang_timeout(self) -> float:
@@ -111,7 +114,7 @@ class HealthMonitor:
     async def _probe_once(self) -> ProbeResult:
         clock = asyncio.get_running_loop().time
         began, bookmark = clock(), self._observations.reader.position
-        errors_elsewhere = self._errors_elsewhere
+        alarms_elsewhere = self._alarms_elsewhere
         try:
             result = await self._prober.probe()
         except Exception:
@@ -121,7 +124,10 @@ class HealthMonitor:
             self._context.on_probe(result, clock() - began)
             self._report_problem(result)
         if result in HEALTHY_RESULTS:
-            self._detector, self._errors_outlived = None, errors_elsewhere
+            self._detector = None
+            if alarms_elsewhere != self._alarms_outlived:
+                self._alarms_outlived = alarms_elsewhere
+                self._reports.alarms_outlived(alarms_elsewhere)
             self._observations.answered_probe(bookmark)
         return result
 
@@ -164,9 +170,7 @@ class HealthMonitor:
             if self._detector and self._pacer.delivered_at != delivered_at:
                 self._detector.see_delivery()
             is_watching = not (self._context.is_paused() or self._client.has_shortage)
-            if (errors := self._context.other_nodes.alarms) != self._errors_elsewhere:
-                self._errors_elsewhere = errors
-                self._probe_now.set()
+            self._follow_ranks()
             # A start has its own timer.
             if self._observations.has_served and self._detector and is_watching:
                 self._detector.advance(elapsed)
@@ -174,9 +178,20 @@ class HealthMonitor:
                     return symptom
             self._judge_stall(is_watching)
 
+    def _follow_ranks(self) -> None:
+        leader = self._context.leader
+        if leader and leader.alarms != self._alarms_elsewhere:
+            self._alarms_elsewhere = leader.alarms
+            self._probe_now.set()
+        counts = zip_longest(self._alarms_elsewhere, self._alarms_outlived, fillvalue=0)
+        is_new = any(count > outlived for count, outlived in counts)
+        if is_new or self._observations.log.has_collective_error:
+            self._rank_failed.set()
+        else:
+            self._rank_failed.clear()
+
     def _judge_hang(self, detector: HangDetector) -> Symptom | None:
-        has_failed_elsewhere = self._errors_elsewhere > self._errors_outlived
-        if has_failed_elsewhere or self._observations.log.has_collective_error:
+        if self._rank_failed.is_set():
             return detector.verdict_after_error(self._context.longest_gap()) or detector.verdict()
         return detector.verdict()
 
@@ -257,9 +272,12 @@ class HealthMonitor:
             await asyncio.sleep(settings.output_check_interval)
 
     async def _until_probe_is_overdue(self) -> HangDetector:
+        """After the error of a rank, the signs of activity are needed before the short proof."""
         while True:
-            await asyncio.sleep(self._hang_timeout / 12)
-            if self._detector and self._detector.without_progress >= self._hang_timeout / 6:
+            is_urgent = await within(self._hang_timeout / 12, self._rank_failed.wait())
+            await asyncio.sleep(self._look_every if is_urgent else 0)
+            overdue_after = 0 if is_urgent else self._hang_timeout / 6
+            if self._detector and self._detector.without_progress >= overdue_after:
                 return self._detector
 
     def _judge_probe(self, result: ProbeResult | None) -> Symptom | None:

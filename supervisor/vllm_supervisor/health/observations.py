@@ -27,6 +27,8 @@ class Observations:
         """Setting this has the engine probed at once. A line that looks fatal sets it."""
         self.engine_errors = 0
         """How often the output has ended with an error of an engine core or a worker."""
+        self.last_error_at = 0
+        """The place in the log at which that last happened."""
         self.has_served = False
         self.told_to_stop_at: int | None = None
         """Where the log says that the engine is stopping. Only an answered probe clears this."""
@@ -77,7 +79,9 @@ class Observations:
         phase = self.log.startup_phase
         if self.reader.feed(stream, chunk):
             self.alarm.set()
-            self.engine_errors += self.log.has_engine_error
+            if self.log.has_engine_error:
+                self.engine_errors += 1
+                self.last_error_at = self.reader.position
         self.told_to_stop_at = self.log.stopped_at or self.told_to_stop_at
         if not (self.version or self.has_served) and "version" in self.log.facts:
             self.version = str(self.log.facts["version"])

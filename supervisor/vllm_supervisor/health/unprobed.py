@@ -16,16 +16,18 @@ _ALARM_LASTS = 600.0
 _QUIET_AFTER_START = 10.0
 
 
+def has_met_others(observations: Observations) -> bool:
+    """A node loads its weights only once all nodes have met."""
+    return observations.log.startup_phase.rank >= StartupPhase.LOADING_WEIGHTS.rank
+
+
 def seems_started(observations: Observations, clock: StartupClock) -> bool:
     """Judge a headless node that has no leader to ask.
 
-    A node with only workers logs no line when the engine serves. But it loads its weights only
-    once all nodes have met, and falls silent when the start is over.
+    A node with only workers logs no line when the engine serves. It just falls silent.
     """
-    phase = observations.log.startup_phase
-    has_loaded = phase.rank >= StartupPhase.LOADING_WEIGHTS.rank
-    is_quiet = clock.without_progress >= _QUIET_AFTER_START
-    is_over = phase is StartupPhase.STARTING_SERVER or (has_loaded and is_quiet)
+    is_quiet = has_met_others(observations) and clock.without_progress >= _QUIET_AFTER_START
+    is_over = is_quiet or observations.log.startup_phase is StartupPhase.STARTING_SERVER
     # At a high log level the phases do not show, and a node must not be ended for that.
     return is_over or clock.verdict() is not None
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
-from vllm_supervisor.core.group.messages import Activity
+from vllm_supervisor.core.group.messages import REPORT_EVERY, Activity
 from vllm_supervisor.health import unprobed
 from vllm_supervisor.health.context import HealthContext, Reports
 from vllm_supervisor.health.core.startup import StartupClock
@@ -66,7 +66,7 @@ class LaunchWatch:
         if context.target.protocol is not WireProtocol.HTTP:
             if context.follower is None:
                 await _for_ever()
-            await self._follow_leader()
+            await self._until_group_serves()
         while True:
             symptom = await retry_on_error("the watch", partial(self._monitor, shim, False))
             if self._context.is_serving():
@@ -80,7 +80,8 @@ class LaunchWatch:
             clock.timeout, clock.stall_timeout = self._timeouts  # A reload may have changed them.
             if (novelty := self.observations.reader.novelty) is None:
                 await _for_ever()
-            clock.see_output(novelty.count + self._context.other_nodes.progress)
+            leader = self._context.leader
+            clock.see_output(novelty.count + (leader.progress if leader else 0))
             if self._is_timing_start:
                 clock.advance(elapsed)
             is_alone = self._is_headless and self._context.follower is None
@@ -92,23 +93,31 @@ class LaunchWatch:
     @property
     def _is_timing_start(self) -> bool:
         follower, has_shortage = self._context.follower, self._client and self._client.has_shortage
-        # Without its leader, a headless node cannot know whether the engine serves by now.
-        is_left_to_leader = follower and (self._is_headless or follower.leader_times_start)
+        # Without its leader, a headless node that has met the others cannot know if they serve.
+        may_serve = self._is_headless and unprobed.has_met_others(self.observations)
+        is_left_to_leader = follower and (may_serve or follower.leader_times_start)
         return not (self._context.is_paused() or has_shortage or is_left_to_leader)
 
     @property
     def _is_headless(self) -> bool:
         return self._context.target.protocol is WireProtocol.HEADLESS
 
-    async def _note_when_group_serves(self) -> NoReturn:
-        if self._context.follower and not self.observations.has_served:
-            await self._follow_leader()
-        await _for_ever()
-
-    async def _follow_leader(self) -> None:
+    async def _until_group_serves(self) -> None:
         """A node that cannot be probed serves when the leader's probe has passed."""
         await until(lambda: (follower := self._context.follower) and follower.group_serves)
         self.observations.worked_since(self.observations.reader.position)
+
+    async def _follow_leader(self) -> NoReturn:
+        """An error that the engine has outlived must not be blamed for a later fault."""
+        observations = self.observations
+        if self._context.follower and not observations.has_served:
+            await self._until_group_serves()
+        while follower := self._context.follower:
+            is_outlived = 0 < observations.engine_errors == follower.alarms_outlived
+            if is_outlived and observations.log.has_engine_error and follower.group_serves:
+                observations.worked_since(observations.last_error_at)
+            await asyncio.sleep(REPORT_EVERY)
+        await _for_ever()
 
     async def _follow_usage(self, shim: int, clock: StartupClock, every: float) -> NoReturn:
         """This runs apart from the timer, which must go on even if /proc blocks."""
@@ -129,7 +138,7 @@ class LaunchWatch:
             self.observations.worked_since(0)
         if target.protocol is not WireProtocol.HTTP:
             watch = partial(unprobed.until_fault, self.observations, shim, context.footprint)
-            return await first_of(watch(), self._note_when_group_serves())
+            return await first_of(watch(), self._follow_leader())
         self._client = client = Client(context.probe_target)
         try:
             self.prober = context.new_prober(client, target, context.settings.hang_timeout)

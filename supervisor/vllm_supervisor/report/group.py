@@ -44,7 +44,7 @@ def outlook(service: ServiceState) -> str | None:
     group, engine = service.group, service.primary
     if group is None or service.is_stopping or service.exit_code is not None:
         return None
-    if engine.substate is SubState.DOWN:
+    if engine.substate is SubState.DOWN and group.wait and not engine.paused:
         limit = duration(service.settings.group_timeout)
         return f"the engine will be launched when every node is ready; the wait ends after {limit}"
     if isinstance(group, Follower):

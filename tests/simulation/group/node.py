@@ -106,7 +106,7 @@ class Node:
                 waited, timeout, has_served = 0, self._settings.hang_timeout, True
                 if not engine.is_serving:
                     self.post(events.Ready(launch, "1.0"))
-            elif not (engine.paused or self.rank):
+            elif not (engine.paused or (self.rank and (part.others or group.leader_times_start))):
                 waited += _LOOK_EVERY
             if timeout and waited >= timeout:
                 return Symptom(Reason.HUNG if has_served else Reason.STARTUP_STALLED, "no progress")

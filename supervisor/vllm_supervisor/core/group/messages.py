@@ -120,6 +120,8 @@ class GroupOrder:
     start: Start = field(default_factory=Start)
     is_serving: bool = False
     is_paused: bool = False
+    alarms_outlived: tuple[int, ...] = ()
+    """For each follower, the number of its alarms after which the engine has passed a probe."""
     verdict: Verdict | None = None
     exit_code: ExitCode = ExitCode.OK
     nodes: tuple[NodeStatus, ...] = ()

@@ -24,11 +24,11 @@ class Admission(Enum):
     """The sender has no recent ticket. It gets one, and sends its report again."""
     REPLAYED = auto()
     NO_PLACE = auto()
-    """The group has no such rank, or another supervisor that still reports has it."""
+    """The group has no such rank, or another supervisor still has it."""
 
 
 class _Latest(NamedTuple):
-    run: str
+    sender: Sender
     counter: int
     at: float
 
@@ -42,15 +42,26 @@ class ReplayGuard:
     def ticket(self, now: float) -> Ticket:
         return Ticket(self._leader, now)
 
-    def admit(self, sender: Sender, counter: int, ticket: Ticket | None, now: float) -> Admission:
+    def admit(
+        self,
+        sender: Sender,
+        counter: int,
+        ticket: Ticket | None,
+        now: float,
+        is_serving: bool = False,
+    ) -> Admission:
         if not (ticket and ticket.leader == self._leader and now - ticket.issued_at <= LOST_AFTER):
             return Admission.NEEDS_TICKET
         latest = self._latest.get(sender.rank)
-        if latest and latest.run == sender.run and counter <= latest.counter:
+        if latest and latest.sender.run == sender.run and counter <= latest.counter:
             return Admission.REPLAYED
-        # By the time that a rank is free, no ticket of its last holder counts any more.
-        is_held = latest and latest.run != sender.run and now - latest.at <= LOST_AFTER
+        is_held = False
+        if latest and latest.sender.run != sender.run:
+            # By the time that a rank is free, no ticket of its last holder counts any more. And if
+            # the engine serves, a silent holder on another host has most likely only lost its link.
+            is_elsewhere = is_serving and latest.sender.host != sender.host
+            is_held = is_elsewhere or now - latest.at <= LOST_AFTER
         if is_held or not 0 < sender.rank < self._size:
             return Admission.NO_PLACE
-        self._latest[sender.rank] = _Latest(sender.run, counter, now)
+        self._latest[sender.rank] = _Latest(sender, counter, now)
         return Admission.TAKEN

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.core.group.messages import (
-    Activity,
     Finding,
     GroupOrder,
     LaunchId,
@@ -92,7 +91,8 @@ class Leader:
     first_to_fail: int = LEADER_RANK
     gathering: Gathering | None = None
     verdict: Verdict | None = None
-    """These five fields are about the current launch."""
+    alarms_outlived: tuple[int, ...] = ()
+    """These six fields are about the current launch."""
     wait: Wait | None = None
     stops_all: bool = False
     """True after the operator's `stop`. After a signal, the followers wait for a new leader."""
@@ -100,9 +100,12 @@ class Leader:
     """The leader exits at this time, even if some follower has not confirmed the last order."""
 
     @property
-    def activity(self) -> Activity:
-        counts = [peer.report.activity for peer in self.peers if peer.report]
-        return Activity(sum(c.progress for c in counts), sum(c.alarms for c in counts))
+    def progress(self) -> int:
+        return sum(peer.report.activity.progress for peer in self.peers if peer.report)
+
+    @property
+    def alarms(self) -> tuple[int, ...]:
+        return tuple(peer.report.activity.alarms if peer.report else 0 for peer in self.peers)
 
     def peer(self, rank: int) -> Peer | None:
         return self.peers[rank - 1] if 0 < rank <= len(self.peers) else None
@@ -137,6 +140,11 @@ class Follower:
     def group_serves(self) -> bool:
         is_over = self.is_launch_over or self.failure is not None
         return self.order is not None and self.order.is_serving and not is_over
+
+    @property
+    def alarms_outlived(self) -> int:
+        counts = self.order.alarms_outlived if self.order else ()
+        return counts[self.me.rank - 1] if self.me.rank <= len(counts) else 0
 
     @property
     def leader_times_start(self) -> bool:

@@ -168,7 +168,12 @@ def end_backoff(instance: InstanceState, event: BackoffOver, now: float) -> Upda
 def relaunch(instance: InstanceState, event: Event, now: float) -> Update:
     if isinstance(event, Terminated) and event.survivors:
         return give_up(instance, Reason.SURVIVORS, f"gave up: {describe_survivors(event)}")
-    if instance.role.waits_for_nodes or not instance.role.may_launch:
+    if instance.role.waits_for_nodes:
+        detail = "this node is clean, and waits for the others"
+        return Update(
+            replace(instance, substate=SubState.DOWN), None, Reason.WAITING_FOR_NODES, detail
+        )
+    if not instance.role.may_launch:
         return Update(replace(instance, substate=SubState.DOWN))
     return launch_next(instance, event, now)
 

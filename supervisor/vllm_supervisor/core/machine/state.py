@@ -179,7 +179,7 @@ class InstanceState:
             return False
         reason = self.remedy.reason if self.remedy else None
         no_budget = reason is Reason.OUT_OF_RESTARTS and self.settings.max_restarts == 0
-        return not (no_budget or reason in {Reason.MULTI_NODE, Reason.OBSERVED})
+        return not (no_budget or reason in {Reason.MULTI_NODE, Reason.OBSERVED, *_ENDS_OF_A_GROUP})
 
     @property
     def next_launch_differs(self) -> bool:

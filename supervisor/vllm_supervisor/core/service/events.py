@@ -82,4 +82,10 @@ class SpareUsed(GroupEvent):
     launch: int
 
 
+@dataclass(frozen=True)
+class AlarmsOutlived(GroupEvent):
+    launch: int
+    counts: tuple[int, ...]
+
+
 ServiceEvent = Event | TrafficSeen | RoomChecked | PauseOver | GroupEvent

@@ -77,7 +77,9 @@ def take(turn: Turn, follower: Follower, event: ServiceEvent) -> ServiceEvent | 
         case Diagnosed() if is_current and engine.substate is SubState.DIAGNOSING:
             # The leader would take the number of a line for one of its own log.
             finding = Finding(replace(event.diagnosis, line=None), event.relevance, event.reached)
-            turn.set_group(replace(follower, finding=finding))
+            is_bad = event.diagnosis.kind is FaultKind.BAD_OUTPUT  # No Faulted comes before it.
+            failure = follower.failure or ("it gives bad output" if is_bad else None)
+            turn.set_group(replace(follower, finding=finding, failure=failure))
             return ObserveOrdered()
         case Ready() if is_current and not follower.failure:
             turn.set_group(replace(follower, finding=None))
@@ -88,6 +90,8 @@ def take(turn: Turn, follower: Follower, event: ServiceEvent) -> ServiceEvent | 
             turn.set_group(replace(follower, stop_signal=signal, stops_at=deadline))
             detail = f"{signal}: waiting while {follower.leader_name} lets its requests finish"
             turn.record(0, Reason.NODE_LEFT, detail)
+        case StopAsked(is_command=True) if follower.stop_signal:
+            pass
         case LinkFailed() | SpareUsed() | Ready() | Tick():
             pass
         case _:

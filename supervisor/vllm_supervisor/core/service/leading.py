@@ -33,7 +33,12 @@ from vllm_supervisor.core.machine.events import (
 )
 from vllm_supervisor.core.machine.state import SubState
 from vllm_supervisor.core.service import node_wait
-from vllm_supervisor.core.service.events import ReportReceived, ServiceEvent, SpareUsed
+from vllm_supervisor.core.service.events import (
+    AlarmsOutlived,
+    ReportReceived,
+    ServiceEvent,
+    SpareUsed,
+)
 from vllm_supervisor.core.service.state import ServiceState
 from vllm_supervisor.core.service.turn import Turn
 from vllm_supervisor.model.errors import ExitCode
@@ -64,6 +69,7 @@ def common_order(service: ServiceState, leader: Leader) -> GroupOrder:
         leader.start,
         is_serving=service.primary.is_serving,
         is_paused=service.primary.paused,
+        alarms_outlived=leader.alarms_outlived,
         verdict=leader.verdict,
         exit_code=service.exit_code or ExitCode.OK,
         nodes=nodes_of(service, leader),
@@ -91,6 +97,8 @@ def take(turn: Turn, leader: Leader, event: ServiceEvent) -> ServiceEvent | None
             _take_report(turn, leader, report)
         case SpareUsed(launch):
             turn.set_group(replace(leader, has_used_spare=launch == engine.launch))
+        case AlarmsOutlived(launch, counts) if launch == engine.launch:
+            turn.set_group(replace(leader, alarms_outlived=counts))
         case StopAsked(is_command=True):
             turn.set_group(replace(leader, stops_all=True))
             return event
@@ -107,7 +115,7 @@ def take(turn: Turn, leader: Leader, event: ServiceEvent) -> ServiceEvent | None
 
 def follow_one(turn: Turn, leader: Leader) -> bool:
     """Follow the first rule that applies, and return False if none does."""
-    rules = (_note_lost_node, _tell_followers, _end_launch, _conclude, _launch)
+    rules = (_note_lost_node, _tell_followers, _end_launch, _conclude, _note_verdict, _launch)
     return any(rule(turn, leader) for rule in rules)
 
 
@@ -190,8 +198,6 @@ def _conclude(turn: Turn, leader: Leader) -> bool:
 
 def _launch(turn: Turn, leader: Leader) -> bool:
     service = turn.service
-    if _note_verdict(turn, leader):
-        return True
     missing: list[NodeStatus] = []
     if is_down := service.primary.substate is SubState.DOWN:
         missing += _missing_nodes(service, leader)
@@ -217,15 +223,19 @@ def _note_verdict(turn: Turn, leader: Leader) -> bool:
     if engine.substate is not SubState.TERMINATING or engine.remedy is None:
         return False
     verdict = Verdict(engine.remedy.fault, engine.remedy.detail)
+    if verdict == leader.verdict:
+        return False
     turn.set_group(replace(leader, verdict=verdict))
-    return verdict != leader.verdict
+    return True
 
 
 def _missing_nodes(service: ServiceState, leader: Leader) -> Iterator[NodeStatus]:
     for peer, report in _reports(service, leader):
         if peer.problem:
             yield peer.status
-        elif not (report and report.is_clean):
+        elif report is None:
+            yield replace(peer.status, problem="it has not yet confirmed that it is clean")
+        elif not report.is_clean:
             yield replace(peer.status, problem="it is still ending its processes")
 
 

@@ -91,17 +91,20 @@ class HangDetector:
     def verdict_after_error(self, longest_gap: float) -> Symptom | None:
         """A rank has failed, so the others most likely wait for it. A short proof is enough."""
         still = min(self.without_progress, self.waited)
-        if self.has_compiled or still < max(_SHORTEST_PROOF, _GAPS_FOR_A_PROOF * longest_gap):
+        proof = max(_SHORTEST_PROOF, _GAPS_FOR_A_PROOF * longest_gap)
+        if still < proof or self._was_active_within(proof):
             return None
         detail = f"a rank has logged an error, and no probe was answered for {duration(still)}"
         return Symptom(Reason.HUNG, detail, unnoticed_for=self.without_progress)
 
     def verdict(self) -> Symptom | None:
         still = self.without_progress
-        is_active = self.length - self._active_at < self._timeout or (
-            self.clients_waiting and not self.has_stats
-        )
+        is_active = self._was_active_within(self._timeout)
         if still < (self._cap if is_active else self._timeout):
             return None
         detail = f"no answer to a probe and no progress for {duration(still)}"
         return Symptom(Reason.HUNG, detail, unnoticed_for=still)
+
+    def _was_active_within(self, seconds: float) -> bool:
+        may_be_queued = self.clients_waiting and not self.has_stats
+        return may_be_queued or self.length - self._active_at < seconds
