@@ -1,6 +1,5 @@
 """Two nodes of a real vLLM on one machine, in each parallel mode."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -73,9 +72,9 @@ def test_both_nodes_restart_and_one_incident_names_the_right_one(real_pair, mode
         for rank, blow in faults:
             worker = next(p for p in engine_of(nodes[rank]) if "Worker" in p.name())
             incident = assert_nobody_notices(nodes, getattr(worker, blow))
-            print(json.dumps(incident))
             assert incident["root_cause"].startswith(f"node {rank} (")
             assert incident["fault_count"] == 1
+            assert ("died" if blow == "kill" else "was stopped") in incident["root_cause"]
 
 
 @pytest.mark.long
@@ -85,7 +84,6 @@ def test_a_fault_of_the_second_node_is_cured_on_both_from_their_spares(real_pair
         for node in nodes:
             node.spare()
         incident = assert_nobody_notices(nodes, switch.touch)
-        print(json.dumps(incident))
         assert (incident["kind"], incident["root_cause"][:8]) == ("device_fault", "node 1 (")
         for node in nodes:
             assert node.status()["changes"] == ["--enforce-eager"]

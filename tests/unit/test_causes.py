@@ -56,6 +56,9 @@ IN_WORKER = traceback(CUDA, process=WORKER)
         ([f"I thought it was {OOM[24:]}", FATAL, traceback("KeyError: 1")], "KeyError: 1"),
         ([CAUGHT, IN_WORKER], CUDA),
         ([CAUGHT, DIED], "Worker proc"),
+        ([READY, DIED, FATAL, traceback("KeyError: 'a request'")], "Worker proc"),
+        ([READY, FATAL, traceback("KeyError: 1"), DIED], "KeyError: 1"),
+        ([READY, DIED, BUSY, BUSY.replace("Engine 000", "Engine 001"), FATAL, DEAD], "Worker proc"),
         ([READY, DIED, FATAL, DEAD, "KeyboardInterrupt"], "Worker proc"),
         # What the engine outlived, and what it did not.
         ([READY, traceback(OOM, process=WORKER), BUSY, BUSY, IN_WORKER], CUDA),

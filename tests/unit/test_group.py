@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.unit import logs
 from tests.unit.machine import diagnosis
 from vllm_supervisor.core.command import Change
 from vllm_supervisor.core.group.blame import NodeFinding, first_cause, with_node_name
@@ -17,12 +18,15 @@ from vllm_supervisor.daemon.spec import prepare
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.group import wire
 from vllm_supervisor.health.core.hang import HangDetector
+from vllm_supervisor.logs.relevance import relevance_of
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.group import Relevance
-from vllm_supervisor.model.names import State
+from vllm_supervisor.model.names import Reason, State
+from vllm_supervisor.model.records import Symptom
 
 SECRET = "sixteen or more characters"
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 SENDER = Sender(1, "run", "host", {})
 
 
@@ -165,6 +169,26 @@ def test_after_the_error_of_a_rank_five_seconds_prove_a_hang_unless_it_may_be_bu
         detector.note_compiler()
     detector.advance(1)
     assert bool(detector.verdict_after_error(2 if sign == "long gaps" else 0)) == (sign is None)
+
+
+@pytest.mark.parametrize(
+    ("text", "relevance"),
+    [
+        (logs.traceback(ECC, process=logs.WORKER), "HARDWARE"),
+        (logs.traceback(f"RuntimeError: Worker failed with error '{ECC}'"), "CONSEQUENCE"),
+        (logs.traceback(logs.CUDA, process=logs.WORKER), "CAUSE"),
+        (logs.traceback("KeyError: 1", process=logs.WORKER), "FAILURE"),
+        (logs.record("Worker proc VllmWorker-0 died unexpectedly"), "FAILURE"),
+        (logs.traceback("TimeoutError: RPC call to execute_model timed out."), "VAGUE"),
+        (logs.traceback("RuntimeError: [gloo/pair.cc:1] Connection closed by peer"), "CONSEQUENCE"),
+        (logs.traceback("EngineDeadError: See stack trace", process=logs.API), "CONSEQUENCE"),
+        ("", "NONE"),
+    ],
+)
+def test_a_node_knows_how_much_its_log_says_of_the_cause(text, relevance):
+    reader, symptom = logs.read(text.encode()), Symptom(Reason.NODE_FAILED, "the leader says so")
+    found = reader.diagnose(symptom)
+    assert relevance_of(found, reader.launch.cause(True), symptom) is Relevance[relevance]
 
 
 def test_a_message_keeps_its_values_and_cannot_be_changed_or_used_as_a_reply():

@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Mapping
 from functools import partial
 from itertools import zip_longest
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from vllm_supervisor.health.context import HealthContext, Reports
 from vllm_supervisor.health.core.hang import HangDetector
@@ -32,6 +32,13 @@ from vllm_supervisor.util.waiting import cancel, first_of, in_thread, within
 _EAGER_POLL = 0.1
 _POLLS_PER_ALARM = 30
 _MOST_PROBES = 3
+
+
+class _Bookmark(NamedTuple):
+    """What had been logged, here and on the followers, when a probe was sent."""
+
+    position: int
+    alarms_elsewhere: tuple[int, ...]
 
 
 class HealthMonitor:
@@ -61,6 +68,7 @@ class HealthMonitor:
         self._alarms_outlived: tuple[int, ...] = ()
         """The alarms of each follower, and those of them after which a probe has passed."""
         self._rank_failed = asyncio.Event()
+        self._rounds: dict[str, _Bookmark] = {}
 
     @property
     def _hang_timeout(self) -> float:
@@ -113,8 +121,8 @@ class HealthMonitor:
 
     async def _probe_once(self) -> ProbeResult:
         clock = asyncio.get_running_loop().time
-        began, bookmark = clock(), self._observations.reader.position
-        alarms_elsewhere = self._alarms_elsewhere
+        began, engine = clock(), self._prober.engine
+        bookmark = _Bookmark(self._observations.reader.position, self._alarms_elsewhere)
         try:
             result = await self._prober.probe()
         except Exception:
@@ -125,11 +133,18 @@ class HealthMonitor:
             self._report_problem(result)
         if result in HEALTHY_RESULTS:
             self._detector = None
-            if alarms_elsewhere != self._alarms_outlived:
-                self._alarms_outlived = alarms_elsewhere
-                self._reports.alarms_outlived(alarms_elsewhere)
-            self._observations.answered_probe(bookmark)
+            self._clear_errors(engine, bookmark)
         return result
+
+    def _clear_errors(self, engine: str | None, bookmark: _Bookmark) -> None:
+        """Data-parallel engines are probed in turn, so only a whole round clears an error."""
+        if engine is not None:
+            earlier = self._rounds.get(engine, _Bookmark(0, self._alarms_outlived))
+            self._rounds[engine], bookmark = bookmark, earlier
+        if bookmark.alarms_elsewhere != self._alarms_outlived:
+            self._alarms_outlived = bookmark.alarms_elsewhere
+            self._reports.alarms_outlived(bookmark.alarms_elsewhere)
+        self._observations.answered_probe(bookmark.position)
 
     async def _pause_after(self, result: ProbeResult) -> None:
         interval = self._context.settings.probe_interval

@@ -64,7 +64,9 @@ def choose(errors: Sequence[Error]) -> Cause | None:
         certain = [
             c for c in certain if c.error.has_fatal_notice and c.error.record.process == worker
         ]
-    return _prefer_exception(certain[0], certain) if certain else first
+    return (
+        _prefer_exception(certain[0], certain) if certain else _death_before(first, causes) or first
+    )
 
 
 def message_without_class(lines: Sequence[Error]) -> Cause | None:
@@ -79,6 +81,17 @@ def message_without_class(lines: Sequence[Error]) -> Cause | None:
             cause = Cause(line, replace(rule, is_inferred=True, curable=None))
             if not _may_be_prose(cause):
                 return cause
+    return None
+
+
+def _death_before(unknown: Cause, causes: Sequence[Cause]) -> Cause | None:
+    """A process that has seen its worker die can raise anything while it shuts down."""
+    error = unknown.error
+    for cause in causes if unknown.rule is None else ():
+        is_death = cause.kind is FaultKind.ENGINE_CRASH and cause.weight is Weight.SECONDARY
+        is_own = cause.error.in_engine and cause.error.record.process == error.record.process
+        if is_death and is_own and cause.error.position < error.position:
+            return cause
     return None
 
 

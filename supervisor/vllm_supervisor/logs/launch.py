@@ -59,7 +59,8 @@ class LaunchLog:
         self._fatal_notices: list[Error] = []
         self._unknown_lines: deque[Error] = deque(maxlen=_MOST_UNKNOWN_LINES)
         self._stall_reports: list[Error] = []
-        self._last_work = self._filtered_up_to = 0
+        self._last_work: dict[str | None, int] = {}
+        self._filtered_up_to = 0
         self._stopped_at: int | None = None
 
     @property
@@ -253,7 +254,7 @@ class LaunchLog:
         if statistics := markers.statistics.match(message):
             self._begin_serving(position)
             if float(statistics["prompt"]) or float(statistics["generation"]):
-                self._note_work(position)
+                self._note_work(statistics["engine"], position)
             elif float(statistics["running"] or 0):
                 self._note_stall(record, line, position)
         elif markers.waiting_for_workers.match(message):
@@ -291,13 +292,13 @@ class LaunchLog:
             self.forget_before(position)
         self.mark_serving()
 
-    def _note_work(self, position: int) -> None:
-        # A statistics line covers the whole time since the previous one. It therefore clears
-        # only the errors that are older than the previous one.
-        self.forget_before(self._last_work)
+    def _note_work(self, engine: str | None, position: int) -> None:
+        # A statistics line covers the whole time since that engine's previous one. It therefore
+        # clears only the errors that are older than that one.
+        self.forget_before(self._last_work.get(engine, 0))
         self._forget_frontend_errors(position)
         self._stall_reports.clear()
-        self._last_work = position
+        self._last_work[engine] = position
 
     def _forget_frontend_errors(self, position: int) -> None:
         """Forget the caught exceptions, and the errors outside the engine that match no rule.

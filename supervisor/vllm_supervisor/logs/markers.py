@@ -36,7 +36,8 @@ class Markers:
     request_succeeded: Pattern[str]
     statistics: Pattern[str]
     """The engine logs this report periodically. The groups `prompt` and `generation` are in tokens
-    per second, and the group `running` counts requests."""
+    per second, the group `running` counts requests, and the group `engine` is the label of a
+    data-parallel engine."""
     waiting_for_workers: Pattern[str]
     """The engine reports that it has waited a long time for its workers."""
 
@@ -50,6 +51,8 @@ class Markers:
     """This error proves that the engine has died, even if a single request raised it."""
     quiet_failure: Pattern[str]
     """The engine logs this failure below the level ERROR. It may be anywhere in the message."""
+    quotes_worker: Pattern[str]
+    """This exception passes on that of a worker, which may be on another node."""
     call_failed: Pattern[str]
     """The engine has caught a worker's exception and continues."""
     state_dump: Pattern[str]

@@ -11,6 +11,8 @@ _WAITS = {FaultKind.COLLECTIVE_FAILURE, FaultKind.ENGINE_HANG}
 
 
 def relevance_of(found: Diagnosis, cause: Cause | None, symptom: Symptom) -> Relevance:
+    if cause and cause.error.dialect.markers.quotes_worker.match(cause.error.record.message):
+        return Relevance.CONSEQUENCE
     if found.kind is FaultKind.HARDWARE_FAULT:
         return Relevance.HARDWARE
     if "site_rule" in found.facts or found.kind not in {*_WAITS, FaultKind.ENGINE_CRASH}:

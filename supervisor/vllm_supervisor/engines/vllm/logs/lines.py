@@ -50,7 +50,7 @@ MARKERS = Markers(
     serving=_any(markers.SERVING),
     request_succeeded=_any(markers.REQUEST_SUCCEEDED),
     statistics=re.compile(
-        r"(?:Engine \d+: |\d+ Engines Aggregated: )?"
+        r"(?:Engine (?P<engine>\d{1,4}): |\d+ Engines Aggregated: )?"
         r"Avg prompt throughput: (?P<prompt>\d+(?:\.\d*)?) tokens/s, "
         r"Avg generation throughput: (?P<generation>\d+(?:\.\d*)?) tokens/s"
         r"(?:, Running: (?P<running>\d+))?"
@@ -67,6 +67,7 @@ MARKERS = Markers(
     dies_once=_any(r"EngineCore (?:failed to start|encountered a fatal error)"),
     engine_dead=_any(r"[\w.]*EngineDeadError|Engine core proc \S+ died unexpectedly"),
     quiet_failure=_any("exited unexpectedly"),
+    quotes_worker=_any(r"\w+: Worker failed with error"),
     call_failed=_any(_CALL_FAILED),
     state_dump=_any("Dumping"),
     signalled=_any(
