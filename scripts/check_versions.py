@@ -16,8 +16,9 @@ from pathlib import Path
 from step_output import names_written
 from vllm_package import Package
 
+from vllm_supervisor.engines.common.versions import Version, version_text
 from vllm_supervisor.engines.vllm import releases, sleep, version
-from vllm_supervisor.engines.vllm.version import NEWEST, OLDEST, Version, version_text
+from vllm_supervisor.engines.vllm.version import NEWEST, OLDEST
 
 _PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 # The same wheel is read on every machine, whatever its own Python and processor are.

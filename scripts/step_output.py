@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_supervisor.core.command import Change, Value
+from vllm_supervisor.engines.common.versions import Version
 from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.command import VllmCommand
 from vllm_supervisor.engines.vllm.options import split
 from vllm_supervisor.engines.vllm.steps import STEPS
-from vllm_supervisor.engines.vllm.version import Version
 
 _SAMPLE_VALUES: dict[type | None, Value] = {None: None, int: 64, float: 0.5, str: "/fresh"}
 

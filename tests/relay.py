@@ -4,15 +4,15 @@ import json
 import sys
 from pathlib import Path
 
-from vllm_supervisor.engines.vllm import requests
-from vllm_supervisor.engines.vllm.streams.rules import Server
+from vllm_supervisor.engines.openai import requests
+from vllm_supervisor.engines.vllm.server import VllmServer
 from vllm_supervisor.proxy.core.errors import RefusalError, cannot_continue
 from vllm_supervisor.proxy.core.streams import ReplyReader, SeamError
 
 sys.path.append(str(Path(__file__).with_name("fake_vllm")))
 import protocols
 
-STRICT, COMPLETE = Server(), Server(is_complete=True)
+STRICT, COMPLETE = VllmServer(), VllmServer(is_complete=True)
 
 
 def finished(coroutine):

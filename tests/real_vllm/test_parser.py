@@ -12,8 +12,7 @@ from tests.unit.machine import diagnosis
 from vllm_supervisor.core.remedy.history import History, Rung, changes_of
 from vllm_supervisor.core.remedy.plans import Failure, next_changes
 from vllm_supervisor.engines.vllm import flags
-from vllm_supervisor.engines.vllm.command import recognise
-from vllm_supervisor.engines.vllm.config_file import with_config, with_config_copy
+from vllm_supervisor.engines.vllm.adapter import VllmAdapter
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.settings import Settings
 
@@ -107,10 +106,12 @@ def answers(vllm_python, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ExitStack() as files:
         patch.chdir(folder)
         for line in LINES:
-            command = with_config(recognise(["vllm", "serve", *shlex.split(line)]))
+            command = VllmAdapter().recognise(["vllm", "serve", *shlex.split(line)], {})
             command = command.at_version("0.32.0")
             for changes in every_rung(command):
-                argv = files.enter_context(with_config_copy(command.with_changes(changes)))
+                argv = files.enter_context(
+                    VllmAdapter().with_copied_files(command.with_changes(changes))
+                )
                 launches[line, tuple(change.step for change in changes)] = argv[2:]
         argv = [vllm_python, Path(__file__).with_name("ask_parser.py"), "answer.json"]
         subprocess.run(argv, input=json.dumps(list(launches.values())), text=True, check=True)

@@ -11,7 +11,7 @@ from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.engines.vllm.arguments import Arguments, config_index
 from vllm_supervisor.engines.vllm.command import VllmCommand
 from vllm_supervisor.engines.vllm.options import split
-from vllm_supervisor.engines.vllm.version import NEWEST, OLDEST, parse_version
+from vllm_supervisor.engines.vllm.version import KNOWN, NEWEST, OLDEST
 from vllm_supervisor.model.target import WireProtocol
 from vllm_supervisor.model.values import parse_int
 
@@ -111,7 +111,7 @@ def test_splitting_loses_nothing_and_never_fails(words):
     ],
 )
 def test_versions(text, version):
-    assert parse_version(text) == version
+    assert KNOWN.nearest(text) == version
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
+from vllm_supervisor.engines.common.program import Script, as_python
 from vllm_supervisor.engines.vllm.command import recognise
-from vllm_supervisor.engines.vllm.python_command import Script, as_python
 
 PRELUDE = """#!/bin/sh\n'''exec' {} "$0" "$@"\n' '''\n"""
 
@@ -29,5 +29,5 @@ PRELUDE = """#!/bin/sh\n'''exec' {} "$0" "$@"\n' '''\n"""
 )
 def test_the_interpreter_is_found_or_not_guessed(command, head, parts):
     command = recognise(command.split())
-    found = command and as_python(command, lambda _: Script("/v/vllm", head))
+    found = command and as_python(command.program, lambda _: Script("/v/vllm", head))
     assert (found and "|".join(map(",".join, found))) == parts

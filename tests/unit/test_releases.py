@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from vllm_supervisor.engines.common.versions import version_text
 from vllm_supervisor.engines.vllm import releases
 from vllm_supervisor.engines.vllm.adapter import VllmAdapter
-from vllm_supervisor.engines.vllm.version import NEWEST, OLDEST, version_text
+from vllm_supervisor.engines.vllm.version import NEWEST, OLDEST
 
 EDGES = sorted({OLDEST, NEWEST, *(edge for s in releases.NAMES.values() for edge in s if edge)})
 SOURCES = {

@@ -11,7 +11,7 @@ from tests.fake_vllm import generation
 from tests.marks import slow
 from tests.relay import COMPLETE, STRICT, Relay, protocols
 from tests.streams import Answer, Received, read_choice
-from vllm_supervisor.engines.vllm.fields import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from vllm_supervisor.engines.openai.fields import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 ROUTES = [CHAT, MESSAGES, RESPONSES]
 OLD = replace(COMPLETE, version=(0, 20, 0))

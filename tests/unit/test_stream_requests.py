@@ -11,13 +11,13 @@ from tests.fake_vllm import generation
 from tests.relay import COMPLETE, STRICT, Relay, finished, protocols
 from tests.streams import Answer
 from tests.unit.test_stream_cuts import AGENT, ROUTES, answer, body_of, places
-from vllm_supervisor.engines.vllm import requests
+from vllm_supervisor.engines.openai import requests
+from vllm_supervisor.engines.openai.fields import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from vllm_supervisor.engines.openai.streams.message_chat import chats_for
+from vllm_supervisor.engines.openai.streams.plain import PlainStream
 from vllm_supervisor.engines.vllm.adapter import VllmAdapter
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
-from vllm_supervisor.engines.vllm.fields import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from vllm_supervisor.engines.vllm.logs.facts import gather_facts
-from vllm_supervisor.engines.vllm.streams.message_chat import chats_for
-from vllm_supervisor.engines.vllm.streams.plain import PlainStream
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.proxy.core.sse import named_event
 from vllm_supervisor.proxy.core.streams import Doubt, ReplyReader

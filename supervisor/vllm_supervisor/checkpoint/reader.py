@@ -183,7 +183,7 @@ def _reading(path: Path) -> Iterator[None]:
             advice = "Check its permissions, and the volume that it is on."
         cause, explanation = (
             f"{path.name or path} {problem}",
-            "vLLM cannot load the checkpoint as it is.",
+            "The engine cannot load the checkpoint as it is.",
         )
         raise _ProblemFoundError(
             finding(FaultKind.MODEL_UNAVAILABLE, cause, explanation, advice)

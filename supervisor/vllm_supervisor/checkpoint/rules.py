@@ -114,14 +114,14 @@ def _undeclared_quantization(inventory: Inventory) -> Diagnosis | None:
             FaultKind.WEIGHT_MISMATCH,
             cause,
             f"These are {packed} packed in uint32: {'' if is_sure else 'most likely '}an MLX "
-            "checkpoint for Apple hardware, which vLLM cannot load.",
+            "checkpoint for Apple hardware, which the engine cannot load.",
             USE_ANOTHER_CHECKPOINT,
             PARALLELISM_WILL_NOT_HELP,
         )
     return finding(
         FaultKind.WEIGHT_MISMATCH,
         f"{cause}, but config.json names no quant_method",
-        f"These are quantised {packed}, and vLLM will build unquantised layers for them.",
+        f"These are quantised {packed}, and the engine will build unquantised layers for them.",
         "Restore the quantization_config that was published with the checkpoint.",
     )
 

@@ -10,8 +10,7 @@ from vllm_supervisor.checkpoint import reader
 from vllm_supervisor.cli.parser import Parser
 from vllm_supervisor.cli.saved_log import read_log
 from vllm_supervisor.core.remedy.choose import first_action
-from vllm_supervisor.engines.vllm.command import PLAIN_COMMAND, logged_command
-from vllm_supervisor.engines.vllm.logs import VLLM_LOGS
+from vllm_supervisor.engines.saved_logs import ENGINES
 from vllm_supervisor.logs.explain import without_secrets
 from vllm_supervisor.logs.reader import LogReader
 from vllm_supervisor.model.errors import ExitCode, UsageError
@@ -25,7 +24,7 @@ _LISTED_FAILURES = 10
 
 
 def diagnose(words: list[str]) -> int:
-    parser = Parser("diagnose", "Find the cause of the last failure in a saved vLLM log.")
+    parser = Parser("diagnose", "Find the cause of the last failure in a saved log.")
     parser.add_argument(
         "file", nargs="?", help="Read this log file. With - or no file, read standard input."
     )
@@ -39,22 +38,22 @@ def diagnose(words: list[str]) -> int:
         raise UsageError("diagnose: name a log file, or pipe one in")
 
     settings = _settings(options.supervisor_config)
-    reader = LogReader(VLLM_LOGS, secrets_in(os.environ), site_rules=settings.rules)
-    for chunk in read_log(options.file or "-", VLLM_LOGS.line_format):
+    engine, chunks = read_log(options.file or "-")
+    reader = LogReader(engine.logs, secrets_in(os.environ), site_rules=settings.rules)
+    for chunk in chunks:
         reader.feed("log", chunk)
     last, others, count = reader.diagnose(), list(reader.failures), reader.failure_count
     if last.kind is FaultKind.NONE and others:
         last, count = others.pop(), count - 1
         last = replace(last, explanation=f"{last.explanation} A later launch shows no failure.")
     elif last.kind is FaultKind.NONE and not reader.saw_engine:
-        hint = "No line looks like vLLM's. Is this the right file, with both stdout and stderr?"
+        hint = (
+            "No line looks like an engine's. Is this the right file, with both stdout and stderr?"
+        )
         last = replace(last, explanation=f"{last.explanation} {hint}")
-    _show(
-        replace(last, action=first_action(last, logged_command(last), settings)),
-        options.json,
-        others,
-        count,
-    )
+    command = engine.command_of(last)
+    last = replace(last, action=first_action(last, command, settings))
+    _show(command.advise(last), options.json, others, count)
     return ExitCode.OK
 
 
@@ -79,7 +78,7 @@ def check(words: list[str]) -> int:
 
     path = reader.locate(options.model, os.environ, options.revision, options.download_dir)
     found = reader.check(path) if path else reader.not_found(options.model)
-    found = replace(found, action=first_action(found, PLAIN_COMMAND, Settings()))
+    found = replace(found, action=first_action(found, ENGINES[0].command_of(found), Settings()))
     _show(without_secrets(found, secrets_in(os.environ)), options.json)
     return ExitCode.OK if found.kind is FaultKind.NONE else ExitCode.INCURABLE
 
@@ -96,7 +95,7 @@ def _settings(config: str | None) -> Settings:
 def _show(
     found: Diagnosis, as_json: bool, others: Sequence[Diagnosis] = (), count: int = 0
 ) -> None:
-    document = asdict(logged_command(found).advise(found))
+    document = asdict(found)
     if as_json:
         brief = ("kind", "phase", "root_cause", "line")
         listed = [{name: getattr(other, name) for name in brief} for other in others]

@@ -23,7 +23,7 @@ from vllm_supervisor.model.text import printable
 from vllm_supervisor.report.diagnosis import describe
 
 _DESCRIPTION = (
-    "Read the supervisor's config file and vLLM's --config file again, and apply them. "
+    "Read the supervisor's config file and the engine's --config file again, and apply them. "
     "ARGUMENTS after -- are what follows `serve`, and replace the engine's arguments. "
     "If the new launch does not serve, go back to the last good arguments and exit with 1."
 )

@@ -7,11 +7,12 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
+from vllm_supervisor.engines.saved_logs import LoggedEngine, engine_of
 from vllm_supervisor.logs.lines import unwrap
-from vllm_supervisor.logs.records import LineFormat
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.util.decoding import decode
 
@@ -27,14 +28,22 @@ _OTHER_ARCHIVES = {
 _CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x0b\x0e-\x1a\x1c-\x1f]")
 
 
-def read_log(path: str, line_format: LineFormat) -> Iterator[bytes]:
-    """Read the log at this path, or standard input if the path is `-`."""
+def read_log(path: str) -> tuple[LoggedEngine, Iterator[bytes]]:
+    """Read the log at this path, or standard input if the path is `-`, and say whose it is."""
+    texts = _read_text(path)
+    engine = engine_of(head := next(texts))
+    if (second := next(texts, None)) is None:
+        return engine, iter([unwrap(head, engine.logs.line_format).encode()])
+    return engine, (text.encode() for text in chain([head, second], texts))
+
+
+def _read_text(path: str) -> Iterator[str]:
     name = "standard input" if path == "-" else path
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
             # A pipe may deliver one byte at a time. With a second buffer, `peek` waits for more.
             chunks = _unpacked(io.BufferedReader(cast(io.RawIOBase, file)))
-            yield from (text.encode() for text in _as_text(chunks, name, line_format))
+            yield from _as_text(chunks, name)
     except (OSError, zlib.error) as error:
         raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', 0) or error}") from None
 
@@ -53,7 +62,7 @@ def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def _as_text(chunks: Iterator[bytes], name: str, line_format: LineFormat) -> Iterator[str]:
+def _as_text(chunks: Iterator[bytes], name: str) -> Iterator[str]:
     first = next(chunks)
     if archive := _OTHER_ARCHIVES.get(first[:4]):
         raise UsageError(f"{name} is a {archive} archive; unpack it first")
@@ -68,5 +77,5 @@ def _as_text(chunks: Iterator[bytes], name: str, line_format: LineFormat) -> Ite
         raise UsageError(f"{name} is a binary file, not a log")
     if is_whole and "\n" not in head:
         head = head.replace("\r", "\n")
-    yield unwrap(head, line_format) if is_whole else head
+    yield head
     yield from texts

@@ -234,6 +234,7 @@ class EngineLaunch:
         if survivors:
             return survivors
         self._is_gone = True
+        await self._empty_scratch_folder()
         services.gpus.taken.clear()
         if self._process.was_started:
             services.state_store.save_processes(services.slot, None)
@@ -286,6 +287,7 @@ class EngineLaunch:
         is_current = await within(_FILE_TIMEOUT, check)
         argv = list(command.argv) if is_current else keep(adapter.with_copied_files(command))
         socket_file = self._spec.target.uds
+        scratch = await self._empty_scratch_folder()
         if self._may_use_spare:
             arguments = argv[len(command.program) :]
             self._spare = await services.spares.take(command, arguments, socket_file, spare_timeout)
@@ -298,12 +300,21 @@ class EngineLaunch:
         else:
             stdout, stderr = keep(closing(OutputPipe())), keep(closing(OutputPipe()))
             outputs = (stdout.write_end, stderr.write_end)
-            self._process.start(services.children, argv, self._environ, outputs, socket_file)
+            self._process.start(
+                services.children, argv, scratch | self._environ, outputs, socket_file
+            )
         self._read_output(stdout, stderr)
         self._resources.callback(tasks.start("the process record", self._record_processes).cancel)
         self._resources.callback(tasks.start("the socket's pinning", self._pin_socket).cancel)
         with errors_logged("cannot listen for Xids"), suppress(OSError):
             keep(services.gpus.listening_for_xids(self._observations.add_xid))
+
+    async def _empty_scratch_folder(self) -> dict[str, str]:
+        """Return the variables that name the folder. If it cannot be made, the launch goes on."""
+        names, folder = self._spec.adapter.scratch_variables, self._spec.folder
+        empty = partial(folder.empty_scratch, self._services.slot)
+        path = await within(_FILE_TIMEOUT, in_thread(empty)) if names else None
+        return dict.fromkeys(names, str(path)) if path else {}
 
     def _read_output(self, stdout: OutputPipe, stderr: OutputPipe) -> None:
         services, readers = self._services, [self._observations.add_output]
@@ -355,8 +366,9 @@ class EngineLaunch:
 
     async def _pin_socket(self) -> None:
         """The engine makes its socket at some moment of its start, so we keep looking for it."""
-        while (proxy := self._services.proxy) and not self._observations.has_served:
-            proxy.sockets[self._services.slot].pin()
+        proxy, slot = self._services.proxy, self._services.slot
+        while proxy and slot in proxy.sockets and not self._observations.has_served:
+            proxy.sockets[slot].pin()
             await asyncio.sleep(_PIN_EVERY)
 
     async def _record_processes(self) -> NoReturn:

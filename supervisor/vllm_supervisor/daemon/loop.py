@@ -101,6 +101,7 @@ class Daemon:
             hidden=spec.secrets,
             step_names=STEP_NAMES,
         )
+        status.engine_name = spec.adapter.name
         post = self._events.put_nowait
         self._wiring = wiring = Wiring(
             spec, console, state_store, status, lambda: self._service, self._launch_in, post

@@ -14,6 +14,7 @@ from vllm_supervisor.daemon.spec import ServiceSpec
 from vllm_supervisor.health.watch import LaunchWatch
 from vllm_supervisor.model.records import Transition
 from vllm_supervisor.model.settings import Settings
+from vllm_supervisor.model.target import Target
 from vllm_supervisor.process.leftovers import Leftovers
 from vllm_supervisor.proxy import loras
 from vllm_supervisor.proxy.context import ProxyContext
@@ -72,14 +73,17 @@ class Proxy:
     ) -> None:
         assert spec.adapter.proxy is not None
         self._spec = spec
-        self._socket_files = [str(spec.in_slot(n).target.uds) for n in range(len(service.engines))]
-        self.sockets = [PinnedSocket(file) for file in self._socket_files]
+        self._targets = [spec.in_slot(slot).target for slot in range(len(service.engines))]
+        self.sockets = {n: PinnedSocket(t.uds) for n, t in enumerate(self._targets) if t.uds}
         self._support = support = spec.adapter.proxy
         self._launch_in = launch_in
         self._routing = Routing.first(service)
         engines = [
-            (_EngineInSlot(partial(launch_in, slot), post), Upstream.on_socket(socket.path))
-            for slot, socket in enumerate(self.sockets)
+            (
+                _EngineInSlot(partial(launch_in, slot), post),
+                Upstream.of_engine(self.reach(slot, target)),
+            )
+            for slot, target in enumerate(self._targets)
         ]
         self._context = context = ProxyContext(
             spec.settings,
@@ -94,6 +98,10 @@ class Proxy:
         self._server = ProxyServer(
             context, spec.public_target, support.tls(spec.command), spec.settings.proxy_buffer
         )
+
+    def reach(self, slot: int, target: Target) -> Target:
+        """Return the engine's target with a path that works even if its socket file is removed."""
+        return replace(target, uds=self.sockets[slot].path) if target.uds else target
 
     def watch_replicas(self) -> None:
         self.replicas.watch(self._spec.settings.failover, self._spec.public_target)
@@ -113,7 +121,7 @@ class Proxy:
             command = support.with_variables(command, dict(settings.standby_env))
         if settings.standby == "asleep":  # Both engines get this, so that they behave alike.
             command = support.able_to_sleep(command)
-        placed: Command = support.on_socket(command, self._socket_files[slot])
+        placed: Command = support.at_target(command, self._targets[slot])
         return placed
 
     async def listen(self, slot: int) -> None:
@@ -131,7 +139,10 @@ class Proxy:
 
     async def restore_loras(self, slot: int, spec: ServiceSpec) -> None:
         """`spec` is that of the launch, which in a reload may have another API key than ours."""
-        timeout, key = spec.settings.startup_stall_timeout, spec.target.api_key
+        timeout, key = (
+            spec.settings.startup_stall_timeout,
+            spec.target.admin_key or spec.target.api_key,
+        )
         await loras.restore(self._context, slot, timeout, key, spec.secrets)
 
     async def drain(self, slot: int, exited: asyncio.Event, timeout: float) -> None:
@@ -174,5 +185,5 @@ class Proxy:
 
     def _prepare_files(self, slot: int) -> None:
         self._spec.folder.make(self._spec.folder.runtime_dir)
-        for path in filter(None, (self._socket_files[slot], self._spec.public_target.uds)):
+        for path in filter(None, (self._targets[slot].uds, self._spec.public_target.uds)):
             Leftovers.inherited(path).remove()  # A socket on which something listens is kept.

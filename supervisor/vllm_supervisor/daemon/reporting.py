@@ -161,8 +161,9 @@ class Reporters:
         return LaunchInfo(
             command=redact(shlex.join(redact(w, hidden) for w in instance.command.argv)),
             changes=tuple(redact(change, hidden) for change in instance.changes),
+            engine=self._spec.adapter.name,
             versions={
-                "vllm": self._store.engine_in(self._slot).version,
+                self._spec.adapter.name.lower(): self._store.engine_in(self._slot).version,
                 "supervisor": __version__,
                 "nvidia_driver": driver_version(),
                 "system": f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -172,4 +173,4 @@ class Reporters:
 
 def _server_of(spec: ServiceSpec) -> Server:
     model = spec.model and redact(spec.model, spec.secrets)
-    return Server(platform.node(), spec.folder.path.name, model)
+    return Server(platform.node(), spec.folder.path.name, model, spec.adapter.name)

@@ -20,6 +20,7 @@ from vllm_supervisor.settings import show
 from vllm_supervisor.settings.loader import load, stray_variables
 from vllm_supervisor.storage.folder import Folder, folder_name, state_root
 from vllm_supervisor.util.client import client_cert_problem
+from vllm_supervisor.util.ports import reserved_port
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +57,8 @@ class ServiceSpec:
     @property
     def has_spare(self) -> bool:
         """A sleeping standby can seldom be renewed, and the spare then takes its place."""
-        return self.relaunches and (self.settings.spare or self.settings.standby == "asleep")
+        is_wanted = self.settings.spare or self.settings.standby == "asleep"
+        return self.relaunches and is_wanted and self.adapter.has_spare
 
     @property
     def model(self) -> str | None:
@@ -75,9 +77,10 @@ class ServiceSpec:
         return (*filter(None, [self.settings.config]), *self.adapter.config_files(self.command))
 
     def in_slot(self, slot: int) -> "ServiceSpec":
-        """The engine in the second slot has a socket of its own."""
-        socket_file = self.folder.runtime_dir / "engine-2.sock" if slot else None
-        return replace(self, target=replace(self.target, uds=str(socket_file))) if slot else self
+        """The engine in the second slot has an address of its own."""
+        if slot == 0:
+            return self
+        return replace(self, target=_private(self.public_target, self.adapter, self.folder, slot))
 
 
 def prepare(invocation: Invocation) -> ServiceSpec:
@@ -93,8 +96,7 @@ def prepare(invocation: Invocation) -> ServiceSpec:
     # A headless node ignores the proxy setting, so that all nodes can have the same settings.
     if settings.proxy and public.protocol is not WireProtocol.HEADLESS:
         _check_proxy(settings, adapter, command, public)
-        private = str(folder.runtime_dir / "engine.sock")
-        target = replace(public, uds=private, tls=False, client_cert=None)
+        target = _private(public, adapter, folder, slot=0)
     secrets = _secrets_in_settings(settings, adapter) | adapter.secrets(command, environ)
     spec = ServiceSpec(
         invocation=invocation,
@@ -104,12 +106,14 @@ def prepare(invocation: Invocation) -> ServiceSpec:
         command=command.at_version(version),
         public_target=public,
         target=target,
-        environ=_engine_environ(environ),
+        environ=_engine_environ(
+            environ, {} if settings.observe_only else adapter.default_variables
+        ),
         secrets=secrets,
         installed_version=version,
         warnings=(
             *stray_variables(environ),
-            *_caveats(settings, command, public),
+            *_caveats(settings, adapter, command, public),
             *adapter.caveats(command, public),
         ),
         folder=folder,
@@ -118,6 +122,15 @@ def prepare(invocation: Invocation) -> ServiceSpec:
     if spec.admin_address.port == public.address.port and not public.uds:
         raise UsageError(f"listen is {spec.admin_address}, but the engine needs that port")
     return spec
+
+
+def _private(public: Target, adapter: Adapter[Any], folder: Folder, slot: int) -> Target:
+    plain = replace(public, tls=False, client_cert=None)
+    if adapter.proxy and not adapter.proxy.has_socket_file:
+        return replace(plain, address=Address(*reserved_port(slot).getsockname()))
+    return replace(
+        plain, uds=str(folder.runtime_dir / ("engine-2.sock" if slot else "engine.sock"))
+    )
 
 
 def _require_program(program: str, environ: Mapping[str, str]) -> None:
@@ -148,7 +161,7 @@ def _check_proxy(
         settings.engine_url and "engine-url says that it is elsewhere",
     )
     if why := next(filter(None, obstacles), None):
-        raise UsageError(f"the proxy cannot move the engine to a private socket: {why}")
+        raise UsageError(f"the proxy cannot move the engine to a private address: {why}")
 
 
 def _check_failover(settings: Settings, adapter: Adapter[Any], command: Command) -> None:
@@ -165,7 +178,7 @@ def _check_failover(settings: Settings, adapter: Adapter[Any], command: Command)
     obstacles = (
         command.spans_nodes and "one node of several cannot run a second engine",
         settings.max_restarts == 0 and "max-restarts is 0, so the first fault ends the supervisor",
-        settings.standby == "asleep" and adapter.proxy and adapter.proxy.sleep_obstacle(command),
+        adapter.proxy and adapter.proxy.standby_obstacle(command, settings.standby == "asleep"),
     )
     if why := next(filter(None, obstacles), None):
         raise UsageError(f"standby: {settings.standby} cannot work here, because {why}")
@@ -214,16 +227,20 @@ def _secrets_in_settings(settings: Settings, adapter: Adapter[Any]) -> set[str]:
     return found
 
 
-def _engine_environ(environ: Mapping[str, str]) -> dict[str, str]:
+def _engine_environ(environ: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
     # vLLM warns about VLLM_ variables that it does not know, or refuses to start.
     ours = (ENV_PREFIX, *systemd.VARIABLES)
     theirs = {name: value for name, value in environ.items() if not name.startswith(ours)}
     # Python would buffer the output that it writes into our pipe, and lose it in a crash.
-    return {"PYTHONUNBUFFERED": "1", **theirs}
+    return {"PYTHONUNBUFFERED": "1", **defaults, **theirs}
 
 
-def _caveats(settings: Settings, command: Command, target: Target) -> list[str]:
+def _caveats(
+    settings: Settings, adapter: Adapter[Any], command: Command, target: Target
+) -> list[str]:
     caveats = []
+    if settings.spare and not adapter.has_spare:
+        caveats.append(f"spare has no effect, because there is none for {adapter.name}")
     if settings.standby_env and settings.standby == "off":
         caveats.append("standby-env has no effect, because standby is off")
     if isinstance(after := settings.failover_after, float) and after >= settings.hang_timeout:

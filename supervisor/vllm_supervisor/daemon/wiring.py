@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from vllm_supervisor.core.command import Command
@@ -28,7 +27,7 @@ from vllm_supervisor.util.log import log
 async def open_state_store(spec: ServiceSpec) -> StateStore:
     folder = spec.folder
     usual = runtime_root(folder.path.parent) / folder.path.name
-    if spec.has_proxy and (actual := folder.runtime_dir) != usual:
+    if spec.has_proxy and spec.target.uds and (actual := folder.runtime_dir) != usual:
         detail = f"{usual} is not private to this user, so the engine's socket is in {actual}"
         log.warning("caveat", detail=detail)
     state_store = StateStore(folder, spec.settings, spec.command.accepts, spec.secrets)
@@ -106,7 +105,7 @@ class Wiring:
         return HealthContext(
             current_settings=lambda: instance().settings,
             target=target,
-            probe_target=replace(target, uds=proxy.sockets[slot].path) if proxy else target,
+            probe_target=proxy.reach(slot, target) if proxy else target,
             footprint=spec.adapter.footprint,
             listens_only_when_ready=spec.adapter.listens_only_when_ready,
             new_prober=spec.adapter.prober,

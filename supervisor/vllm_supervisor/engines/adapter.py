@@ -7,9 +7,11 @@ methods with a default are optional: without them, the supervisor goes without t
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
 from vllm_supervisor.core.command import Command
+from vllm_supervisor.engines.common.program import PythonCommand
 from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.logs.dialect import LogDialect
 from vllm_supervisor.logs.facts import Facts
@@ -41,38 +43,31 @@ class ModelIdentity(NamedTuple):
     """The values of those arguments. Each may name a file or a folder."""
 
 
-class PythonCommand(NamedTuple):
-    """A command, split into what runs Python and what Python runs."""
-
-    wrappers: tuple[str, ...]
-    interpreter: tuple[str, ...]
-    program: tuple[str, ...]
-    """A script's path, or -m and a module."""
-    subcommand: tuple[str, ...]
-
-
 class ProxySupport(ABC, Generic[C]):
     """What the proxy needs in order to stand in front of this engine."""
 
-    @abstractmethod
-    def obstacle(self, command: C) -> str | None:
-        """Return why this command cannot serve on a private socket, if it cannot."""
+    has_socket_file: bool
+    """True if the engine can listen on a Unix socket. Otherwise it gets a loopback port."""
 
     @abstractmethod
-    def on_socket(self, command: C, path: str) -> C:
-        """Return the command that serves plain HTTP on this Unix socket."""
+    def obstacle(self, command: C) -> str | None:
+        """Return why this command cannot serve at a private address, if it cannot."""
+
+    @abstractmethod
+    def at_target(self, command: C, target: Target) -> C:
+        """Return the command that serves plain HTTP at this private address."""
 
     @abstractmethod
     def with_variables(self, command: C, variables: Environ) -> C:
         """Return the command with these variables too. Those that a step has set stay."""
 
     @abstractmethod
-    def sleep_obstacle(self, command: C) -> str | None:
-        """Return why this command cannot be put to sleep, if it cannot."""
+    def standby_obstacle(self, command: C, is_asleep: bool) -> str | None:
+        """Return why this command cannot have such a standby, if it cannot."""
 
-    @abstractmethod
     def able_to_sleep(self, command: C) -> C:
         """Return the command with what `Prober.sleep` needs. `api` blocks the routes that adds."""
+        return command
 
     @abstractmethod
     def tls(self, command: C) -> TlsOptions | None:
@@ -88,10 +83,17 @@ class ProxySupport(ABC, Generic[C]):
 
 
 class Adapter(ABC, Generic[C]):
+    name: str
+    """The engine's name, as people write it."""
     logs: LogDialect
     footprint: Footprint
     step_names: Collection[str] = ()
     proxy: ProxySupport[C] | None = None
+    has_spare = True
+    default_variables: Environ = MappingProxyType({})
+    """The engine gets these unless the operator sets them, or only observes."""
+    scratch_variables: tuple[str, ...] = ()
+    """Each names a folder in which a killed engine leaves files. A launch gets an empty one."""
     listens_only_when_ready = False
     """True if the engine never answers 503 because it is still loading."""
     stops_its_children = False
@@ -133,7 +135,7 @@ class Adapter(ABC, Generic[C]):
 
     def membership(self, command: C) -> Membership:
         """Return this node's place in a launch that spans nodes, or raise ValueError."""
-        raise ValueError("the command is not recognisably vLLM")
+        raise ValueError(f"the command is not recognisably {self.name}")
 
     def check_rule(self, words: Sequence[str], variables: Collection[str]) -> None:
         """Raise ValueError if a site rule may not set these flags or variables."""

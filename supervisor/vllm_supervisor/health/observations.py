@@ -76,12 +76,14 @@ class Observations:
         self._backlog.add(stream, chunk)
 
     def _read(self, stream: str, chunk: bytes) -> None:
-        phase = self.log.startup_phase
+        phase, was_serving = self.log.startup_phase, self.log.serving
         if self.reader.feed(stream, chunk):
             self.alarm.set()
             if self.log.has_engine_error:
                 self.engine_errors += 1
                 self.last_error_at = self.reader.position
+        if self.log.serving and not was_serving:  # Each moment until the next probe is downtime.
+            self.alarm.set()
         self.told_to_stop_at = self.log.stopped_at or self.told_to_stop_at
         if not (self.version or self.has_served) and "version" in self.log.facts:
             self.version = str(self.log.facts["version"])

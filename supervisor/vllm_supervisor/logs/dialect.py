@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from re import Pattern
 
 from vllm_supervisor.logs.facts import Facts
 from vllm_supervisor.logs.markers import Markers
@@ -12,6 +13,8 @@ from vllm_supervisor.model.records import Diagnosis
 
 @dataclass(frozen=True, kw_only=True)
 class LogDialect:
+    signs: Pattern[str]
+    """This finds the texts that show a saved log to be from this engine."""
     line_format: LineFormat
     markers: Markers
     rules: RuleSet

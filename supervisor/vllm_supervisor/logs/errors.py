@@ -174,8 +174,10 @@ class Tracebacks:
     def feed(self, stream: str, record: Record, line: int, position: int) -> Error | bool:
         """Return the record's exception if it has one, or else whether it is in a traceback."""
         message = record.message
-        writer = self._writer((stream, *record[1:]))
+        writer = self._writer((stream, record.process, record.level, record.source))
         introduced = self._introduced.pop(stream, None)
+        if record.begins_message:
+            writer.error = introduced = None
         if not message:
             return True
         if message.startswith(("Traceback (most", "Exception Group Traceback")):

@@ -162,7 +162,7 @@ class LaunchLog:
             return Cause(self._stall_reports[0], STALL)
         if self._stopped_at is not None and not self._died_before(self._stopped_at):
             return None
-        notices = (error for error in self._fatal_notices if error.record.level)
+        notices = (e for e in self._fatal_notices if e.record.level or e.record.begins_message)
         cause = cause or next((Cause(error, CAUSE_NOT_SHOWN) for error in notices), None)
         if cause or self._has_begun:
             return cause
@@ -253,9 +253,10 @@ class LaunchLog:
         message, markers = record.message, self._markers
         if statistics := markers.statistics.match(message):
             self._begin_serving(position)
-            if float(statistics["prompt"]) or float(statistics["generation"]):
-                self._note_work(statistics["engine"], position)
-            elif float(statistics["running"] or 0):
+            figures = statistics.groupdict()
+            if float(figures.get("prompt", 0)) or float(figures["generation"]):
+                self._note_work(figures.get("engine"), position)
+            elif float(figures.get("running") or 0):
                 self._note_stall(record, line, position)
         elif markers.waiting_for_workers.match(message):
             # While the engine serves, one long wait is as strong a sign as two idle reports.

@@ -41,7 +41,7 @@ class LogReader:
         """These are the latest failures of earlier launches."""
         self.failure_count = 0
         self.saw_engine = False
-        """This becomes true once any line has had a process tag or a level."""
+        """This becomes true once any line has had a process tag, a level or a header."""
         self._secrets = secrets
         self._one_launch = one_launch
         self._line = 1
@@ -107,7 +107,7 @@ class LogReader:
 
     def _take(self, stream: str, record: Record) -> bool:
         self.position += 1
-        self.saw_engine |= bool(record.process or record.level)
+        self.saw_engine |= bool(record.process or record.level or record.begins_message)
         if record.process == SUPERVISOR:
             if not self._one_launch:
                 self._take_event(record)

@@ -22,6 +22,8 @@ class Record(NamedTuple):
     level: str = ""
     source: str = ""
     """The source is the file and line that logged the message."""
+    begins_message: bool = False
+    """True if a prefix shows that this line does not continue the message before it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,10 @@ class LineFormat:
     """Describes one engine family's lines. The fields of type `str` are regular expressions."""
 
     prefix: str
-    """The engine, or a program that wraps it, may print this before the header."""
+    """The engine, or a program that wraps it, may print this before the header.
+
+    The group `begins_message` marks a prefix that only the first line of a message has.
+    """
     header: str
     """The engine's logger prints this before a message. Its groups are `level` and `source`."""
     header_start: str
@@ -40,6 +45,8 @@ class LineFormat:
     """This matches logged text that a client chose. Group 1 holds the engine's words before it."""
     request_log_source: re.Pattern[str]
     """This matches the modules that log whole requests."""
+    quiet_message: re.Pattern[str] | None = None
+    """For an engine that prints no levels, this matches the messages that count as INFO."""
 
 
 _COLOUR = re.compile(
@@ -84,7 +91,7 @@ class RecordParser:
         self._format = line_format
         self._prefix = re.compile(
             rf"(?:{_PROCESS_TAG}|(?P<rank>\[rank\d+\]):) ?"
-            rf"|(?:{_COLLECTOR_PREFIX}|{line_format.prefix})(?: |\t|$|(?<=\^C))"
+            rf"|(?:{line_format.prefix}|{_COLLECTOR_PREFIX})(?: |\t|$|(?<=\^C))"
         )
         self._header = re.compile(line_format.header)
         self._record_start = re.compile(f"{_RECORD_START}|{line_format.header_start}")
@@ -119,23 +126,31 @@ class RecordParser:
         may_have_lost_newlines = len(records) > 1 or not first.source
         if may_have_lost_newlines or first.level == "ERROR":
             records = [part for record in records for part in self._split_headerless(record)]
-        return [r if len(r.message) <= LONGEST_MESSAGE else _shortened(r) for r in records]
+        return [r if len(r.message) <= LONGEST_MESSAGE else self._shortened(r) for r in records]
+
+    def _shortened(self, record: Record) -> Record:
+        """No rule reads a quiet message, and its facts may stand anywhere in it."""
+        is_quiet = (quiet := self._format.quiet_message) and quiet.match(record.message)
+        return record if is_quiet else record._replace(message=record.message[:LONGEST_MESSAGE])
 
     def _strip_prefixes(self, text: str, process: str = "") -> Record:
-        at = 0
+        at, begins_message = 0, False
         for _ in range(_MOST_PREFIXES):
             prefix = self._prefix.match(text, at)
             if prefix is None or prefix.end() == at:
                 break
             at, process = prefix.end(), prefix["tag"] or process or prefix["rank"] or ""
+            begins_message |= prefix.lastgroup == "begins_message"
         if header := self._header.match(text, at):
             level, source = header["level"], header["source"]
         elif header := _LIBRARY_HEADER.match(text, at):
             glog_level = "WARNING" if header["glog"] == "W" else "DEBUG"
             level, source = header["level"] or header["bracketed"] or glog_level, ""
         else:
-            return Record(text[at:].lstrip(), process)
-        return Record(text[header.end() :].lstrip("|+ "), process, level, source)
+            message, quiet = text[at:].lstrip(), self._format.quiet_message
+            level = "INFO" if quiet and quiet.match(message) else ""
+            return Record(message, process, level, "", begins_message)
+        return Record(text[header.end() :].lstrip("|+ "), process, level, source, begins_message)
 
     def _split_at_headers(self, record: Record) -> Iterator[Record]:
         """Find the records that follow an unknown prefix, a progress bar or a lost newline."""
@@ -160,7 +175,7 @@ class RecordParser:
             part = text[start:end].rstrip()
             pieces = _EXCEPTION_AFTER_FRAME.split(part, 1) if part.startswith('File "') else [part]
             yield from (Record(piece, *header) for piece in pieces)
-            header = header if record.level == "ERROR" else (record.process, "", "")
+            header = header if record.level == "ERROR" else (record.process, "", "", False)
 
     def _parse_json(self, outer: Record, depth: int) -> list[Record]:
         """Parse the JSON of Docker, of journald, of Python's JSON logger, or of the supervisor."""
@@ -179,7 +194,3 @@ class RecordParser:
         source, level = str(fields.get("name", "")), str(fields["levelname"])
         messages = (with_empty_prompts(line.strip()) for line in lines)
         return [Record(message[:LONGEST_MESSAGE], process, level, source) for message in messages]
-
-
-def _shortened(record: Record) -> Record:
-    return record._replace(message=record.message[:LONGEST_MESSAGE])

@@ -38,6 +38,8 @@ class Target:
     client_cert: tuple[str, str | None] | None = None
     """A certificate file and its key file, for a server that demands one."""
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    """The key for the routes that change the server, if they have their own."""
     served_name: str | None = None
     crashes_on_probe: bool = False
     """True if an ordinary request would crash this engine, so that no probe may be sent."""

@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 
 _SHM = Path("/dev/shm")
-# Only the names that Python, vLLM, PyTorch and NCCL use are matched, because people also keep
-# models and caches in /dev/shm.
+# Only the names that Python, the engines, PyTorch and NCCL use are matched, because people also
+# keep models and caches in /dev/shm.
 _SEGMENT = re.compile(
     r"psm_|sem\.(?:mp|loky)-|torch_\d|[nr]ccl-|cuda\.shm\.|vllm_\w+.*\.mmap$|VLLM_\w*SHM"
+    r"|\w+\.shm$"
 )
 
 

@@ -1,8 +1,9 @@
-"""Sends the proxy's requests to an engine's private socket, or to a replica."""
+"""Sends the proxy's requests to an engine's private address, or to a replica."""
 
 import asyncio
 import ssl
 from collections.abc import Container, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ import aiohttp
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
+from vllm_supervisor.model.target import Target
 from vllm_supervisor.util.client import SHORTAGES
 
 BREAKS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
@@ -71,9 +73,9 @@ class Upstream:
         self._health_asked_at, self._was_dead = -1.0, False
 
     @classmethod
-    def on_socket(cls, path: str) -> "Upstream":
-        connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_IDLE_FOR)
-        return cls(connector, URL("http://localhost"), {})
+    def of_engine(cls, target: Target) -> "Upstream":
+        connect = partial(aiohttp.UnixConnector, target.uds) if target.uds else aiohttp.TCPConnector
+        return cls(connect(limit=0, keepalive_timeout=_KEEP_IDLE_FOR), URL(target.url), {})
 
     @classmethod
     def of_replica(cls, address: URL, listed: URL, tls: ssl.SSLContext | None) -> "Upstream":

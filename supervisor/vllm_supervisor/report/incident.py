@@ -65,6 +65,7 @@ class LaunchInfo:
     command: str
     changes: tuple[str, ...]
     versions: Mapping[str, str | None]
+    engine: str = "vLLM"
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,8 @@ def report(incident: Incident, problem: Problem | None = None) -> str:
 def _blocks(incident: Incident, problem: Problem | None) -> Iterator[str]:
     first = incident.faults[0].diagnosis if incident.faults else None
     launch = incident.launch
-    yield (
-        f"# vLLM: {first.kind} during {first.phase}"
-        if first
-        else "# vLLM: a fault that was not diagnosed"
-    )
+    what = f"{first.kind} during {first.phase}" if first else "a fault that was not diagnosed"
+    yield f"# {_plain(launch.engine)}: {what}"
     if incident.drill:
         yield f"**This was a drill:** the supervisor itself caused the {incident.drill}."
     rows = {

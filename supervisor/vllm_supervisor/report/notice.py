@@ -15,6 +15,7 @@ class Server(NamedTuple):
     host: str
     port: str
     model: str | None
+    engine: str
 
 
 class Notices:
@@ -62,7 +63,8 @@ def _text(incident: Incident, server: Server, serving: bool) -> str:
     where = f"{server.host}:{server.port}" + (f" ({server.model})" if server.model else "")
     cause = (fault.diagnosis.root_cause or "")[:_LONGEST_CAUSE]
     lines = [
-        f"{'[DRILL] ' * bool(incident.drill)}vLLM {_headline(incident, serving)}: {_escape(where)}",
+        f"{'[DRILL] ' * bool(incident.drill)}{server.engine} {_headline(incident, serving)}: "
+        + _escape(where),
         f"Cause: {fault.diagnosis.kind}, `{_escape(cause)}`",
         f"Response: {_escape(fault.response)}",
     ]

@@ -85,6 +85,7 @@ def document(store: StatusStore, is_for_owner: bool = False) -> dict[str, Any]:
         "downtime_seconds": round(store.downtime, 1),
         "probe": {"route": engine.probe_route, "problem": engine.probe_problem},
         "engine_pid": engine.pid,
+        "engine": store.engine_name,
         "vllm_version": engine.version,
         "supervisor_pid": os.getpid(),
         "supervisor_version": __version__,

@@ -91,6 +91,7 @@ class StatusStore:
         self.step_names = step_names
         self.latest = first
         self.state_since = first.at
+        self.engine_name = ""
         self.model: str | None = None
         self.port: int | None = None
         self.incidents: dict[str, Incident] = {}

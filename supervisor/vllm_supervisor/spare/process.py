@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 import vllm_supervisor
-from vllm_supervisor.engines.adapter import PythonCommand
+from vllm_supervisor.engines.common.program import PythonCommand
 from vllm_supervisor.model.names import Fallback
 from vllm_supervisor.process import activity, tree
 from vllm_supervisor.process.children import Children

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 import time
@@ -120,6 +121,16 @@ class Folder:
                 if not _is_our_folder(folder.lstat()):
                     raise PermissionError(f"{folder} is a link, or belongs to another user")
                 folder.chmod(0o700)
+
+    def empty_scratch(self, slot: int) -> Path | None:
+        """Return an empty folder for one engine's temporary files, or None if none can be made."""
+        path = self.runtime_dir / f"scratch-{slot}"
+        with suppress(OSError):
+            self.make(self.runtime_dir)
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir(exist_ok=True)
+            return path
+        return None
 
     def lock(self) -> None:
         """Hold the lock until this process ends. If there is no place for one, go without."""

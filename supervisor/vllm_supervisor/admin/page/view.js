@@ -97,7 +97,7 @@ function reportView(status, isOld) {
 function versionsView(status) {
   const facts = [
     `vllm-supervisor ${status.supervisor_version}`,
-    status.vllm_version && `vLLM ${status.vllm_version}`,
+    status.vllm_version && `${status.engine} ${status.vllm_version}`,
     `supervisor PID ${status.supervisor_pid}`,
     status.engine_pid && `engine PID ${status.engine_pid}`,
   ];

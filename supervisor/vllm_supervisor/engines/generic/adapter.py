@@ -4,7 +4,7 @@ Such a command often starts vLLM from a script, or a server with the same routes
 PyTorch errors. So this adapter uses vLLM's probes and log rules. It has no steps and no proxy.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from vllm_supervisor.engines.adapter import Adapter, Environ
 from vllm_supervisor.engines.generic.command import GenericCommand
@@ -13,24 +13,41 @@ from vllm_supervisor.engines.vllm.installation import FOOTPRINT
 from vllm_supervisor.engines.vllm.logs import VLLM_LOGS
 from vllm_supervisor.engines.vllm.probes import VllmProber
 from vllm_supervisor.engines.vllm.target import secrets_among, secrets_of, target_of, unprobed_ranks
+from vllm_supervisor.health.core.progress import Sample
+from vllm_supervisor.health.prober import Prober
 from vllm_supervisor.model.target import DEFAULT_PORT, Address, Target, WireProtocol
 from vllm_supervisor.model.text import redact
 from vllm_supervisor.util.client import Client
 
-_SGLANG_PORT = 30000
+MetricsReader = Callable[[str], Sample | None]
+
+
+class _AnyProber(VllmProber):
+    def __init__(
+        self, client: Client, target: Target, timeout: float, readers: Sequence[MetricsReader]
+    ) -> None:
+        super().__init__(client, target, timeout)
+        self._readers = readers
+
+    def _parse(self, page: str) -> Sample:
+        return next(filter(None, (read(page) for read in self._readers)), super()._parse(page))
 
 
 class GenericAdapter(Adapter[GenericCommand]):
+    name = "vLLM"
     logs = VLLM_LOGS
     footprint = FOOTPRINT
+    default_address = Address("127.0.0.1", DEFAULT_PORT)
 
-    def recognise(self, argv: Sequence[str], environ: Environ) -> GenericCommand:
+    def __init__(self, other_metrics: Sequence[MetricsReader] = ()) -> None:
+        """A script may start any engine, so its /metrics page is also given to these readers."""
+        self._other_metrics = other_metrics
+
+    def recognise(self, argv: Sequence[str], environ: Environ) -> GenericCommand | None:
         return GenericCommand(tuple(argv))
 
     def target(self, command: GenericCommand, environ: Environ) -> Target:
-        is_sglang = any("sglang" in word for word in command.program[:3])
-        default = Address("127.0.0.1", _SGLANG_PORT if is_sglang else DEFAULT_PORT)
-        return target_of(command, command.hints, environ, default)
+        return target_of(command, command.hints, environ, self.default_address)
 
     def secrets(self, command: GenericCommand, environ: Environ) -> frozenset[str]:
         return secrets_of(command, command.hints, environ)
@@ -46,16 +63,20 @@ class GenericAdapter(Adapter[GenericCommand]):
         if target.protocol is WireProtocol.HTTP:
             caveats.insert(0, f"probing {target}; if it serves elsewhere, set engine-url")
         if not command.spans_nodes:
-            unknown = "the command is not recognisably vLLM, so it is restarted but not rewritten"
+            unknown = f"{self._unknown}, so it is restarted but not rewritten"
             caveats[:0] = filter(None, [unknown, command.wrapped_vllm_hint])
         return caveats
 
     def why_no_proxy(self, command: GenericCommand) -> str | None:
         hint = command.wrapped_vllm_hint
-        return "the command is not recognisably vLLM" + (f"; {hint}" if hint else "")
+        return self._unknown + (f"; {hint}" if hint else "")
+
+    @property
+    def _unknown(self) -> str:
+        return f"the command is not recognisably {self.name}"
 
     def shutdown_timeout(self, command: GenericCommand) -> float:
         return command.hints.number(flags.SHUTDOWN_TIMEOUT) or 0
 
-    def prober(self, client: Client, target: Target, timeout: float) -> VllmProber:
-        return VllmProber(client, target, timeout)
+    def prober(self, client: Client, target: Target, timeout: float) -> Prober:
+        return _AnyProber(client, target, timeout, self._other_metrics)

@@ -1,37 +1,39 @@
 """The adapter for vLLM. It only points to the modules of this package that do the work."""
 
-import secrets
-import time
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 
 from vllm_supervisor.engines.adapter import (
     Adapter,
     CheckpointSource,
     Environ,
     ModelIdentity,
-    PythonCommand,
 )
-from vllm_supervisor.engines.vllm import config_file, flags, installation, nodes
+from vllm_supervisor.engines.common import installation
+from vllm_supervisor.engines.common.config_file import ConfigFormat, with_config_copy
+from vllm_supervisor.engines.common.program import PythonCommand
+from vllm_supervisor.engines.vllm import flags, nodes
 from vllm_supervisor.engines.vllm.api import VllmProxySupport
-from vllm_supervisor.engines.vllm.arguments import Arguments, config_index
-from vllm_supervisor.engines.vllm.command import VllmCommand, recognise
+from vllm_supervisor.engines.vllm.arguments import Arguments
+from vllm_supervisor.engines.vllm.command import LAUNCHER, VllmCommand, recognise
 from vllm_supervisor.engines.vllm.devices import devices_of
+from vllm_supervisor.engines.vllm.installation import FOOTPRINT
 from vllm_supervisor.engines.vllm.logs import VLLM_LOGS
 from vllm_supervisor.engines.vllm.model_identity import model_identity
-from vllm_supervisor.engines.vllm.options import split
+from vllm_supervisor.engines.vllm.options import entry_words, split
 from vllm_supervisor.engines.vllm.probes import VllmProber
 from vllm_supervisor.engines.vllm.steps import STEPS
 from vllm_supervisor.engines.vllm.target import secrets_among, secrets_of, target_of, unprobed_ranks
 from vllm_supervisor.engines.vllm.unrelated import engine_options
-from vllm_supervisor.engines.vllm.version import NEWEST, newer_release_notice
+from vllm_supervisor.engines.vllm.version import KNOWN, NEWEST
 from vllm_supervisor.model.group import Membership
 from vllm_supervisor.model.target import DEFAULT_PORT, Address, Target
 from vllm_supervisor.model.text import redact
 from vllm_supervisor.util.client import Client
-from vllm_supervisor.util.files import absolute
 
+_CONFIG = ConfigFormat(KNOWN.engine, entry_words)
 _SAFETENSORS_LOADERS = {None, "auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"}
 _CONFIG_OVERRIDES = (flags.HF_OVERRIDES, flags.HF_CONFIG_PATH, flags.QUANTIZATION)
 # If a site rule changed one of these, the probes would no longer reach the engine.
@@ -40,8 +42,9 @@ _FIXED_FLAGS |= {flags.SSL_CERTFILE, flags.SSL_KEYFILE, flags.SSL_CERT_REQS}
 
 
 class VllmAdapter(Adapter[VllmCommand]):
+    name = KNOWN.engine
     logs = VLLM_LOGS
-    footprint = installation.FOOTPRINT
+    footprint = FOOTPRINT
     step_names = STEPS.keys()
     proxy = VllmProxySupport()
     listens_only_when_ready = True
@@ -51,8 +54,10 @@ class VllmAdapter(Adapter[VllmCommand]):
         if (command := recognise(argv)) is None:
             return None
         own = command.environ_over(environ)
-        command = config_file.with_config(command)
-        return replace(command, fresh_cache=_fresh_cache(own), inherited=own)
+        arguments = replace(command.arguments, config=_CONFIG.read(command.arguments.words))
+        root = own.get("VLLM_CACHE_ROOT") or f"{own.get('XDG_CACHE_HOME') or '~/.cache'}/vllm"
+        fresh_cache = installation.fresh_cache_in(root)
+        return replace(command, arguments=arguments, fresh_cache=fresh_cache, inherited=own)
 
     def target(self, command: VllmCommand, environ: Environ) -> Target:
         return target_of(command, command.arguments, environ, Address("0.0.0.0", DEFAULT_PORT))
@@ -73,9 +78,8 @@ class VllmAdapter(Adapter[VllmCommand]):
 
     def caveats(self, command: VllmCommand, target: Target) -> list[str]:
         caveats = unprobed_ranks(command.arguments, target)
-        if any(word.startswith("--config=") for word in command.arguments.words):
-            caveats.append("vLLM ignores --config=FILE; write --config FILE, with a space")
-        if notice := newer_release_notice(self.installed_version(command)):
+        caveats += _CONFIG.caveats(command.arguments.words)
+        if notice := KNOWN.notice_if_newer(self.installed_version(command)):
             caveats.append(notice)
         return caveats
 
@@ -104,14 +108,17 @@ class VllmAdapter(Adapter[VllmCommand]):
         return model_identity(command.arguments)
 
     def config_files(self, command: VllmCommand) -> tuple[str, ...]:
-        index = config_index(words := command.arguments.words)
-        return () if index is None else (words[index],)
+        return _CONFIG.paths(command.arguments.words)
 
     def parser_command(self, command: VllmCommand, environ: Environ) -> list[str] | None:
-        return installation.parser_command(command, environ)
+        """The other entry points, and vLLM-Omni, have parsers of their own."""
+        python, words = self.python(command, environ), command.arguments.words
+        if python is None or not python.subcommand or "--omni" in words:
+            return None
+        return installation.parser_command(python, Path(__file__).with_name("own_parser.py"), words)
 
     def installed_version(self, command: VllmCommand) -> str | None:
-        return installation.installed_version(command)
+        return installation.installed_version(command.program, LAUNCHER.name)
 
     def checkpoint(self, command: VllmCommand) -> CheckpointSource | None:
         arguments = command.arguments
@@ -131,13 +138,7 @@ class VllmAdapter(Adapter[VllmCommand]):
         return installation.python_of(command, environ)
 
     def has_current_files(self, command: VllmCommand) -> bool:
-        return config_file.is_unchanged(command)
+        return _CONFIG.still_has(command.arguments.words, command.arguments.config)
 
     def with_copied_files(self, command: VllmCommand) -> AbstractContextManager[list[str]]:
-        return config_file.with_config_copy(command)
-
-
-def _fresh_cache(environ: Environ) -> str:
-    """Return a new folder in vLLM's own cache, which has room and is likely to be a volume."""
-    root = environ.get("VLLM_CACHE_ROOT") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/vllm"
-    return str(absolute(root) / f"fresh-{time.strftime('%Y%m%d')}-{secrets.token_hex(3)}")
+        return with_config_copy(command.program, command.arguments.words, command.arguments.config)

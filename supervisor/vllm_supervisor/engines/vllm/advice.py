@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from vllm_supervisor.core.command import Change
+from vllm_supervisor.engines.common.versions import Version
 from vllm_supervisor.engines.vllm import flags, releases
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.options import entry_words, split
 from vllm_supervisor.engines.vllm.steps import STEPS, Situation
-from vllm_supervisor.engines.vllm.version import Version, newer_release_notice
+from vllm_supervisor.engines.vllm.version import KNOWN
 from vllm_supervisor.logs.shapes import PARALLELISM_WILL_NOT_HELP
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.records import Diagnosis
@@ -120,7 +121,7 @@ def advise(situation: Situation, cures: Sequence[Change]) -> Diagnosis:
         lines.append(f"The error was raised in vLLM's newer model runner. Try {_NEW_RUNNER}=0.")
     if situation.utilization >= 1 and not situation.has_fixed_cache:
         lines = [_AT_FULL_UTILIZATION if _RAISE_UTILIZATION.search(x) else x for x in lines]
-    if notice := newer_release_notice(str(fault.facts.get("version", ""))):
+    if notice := KNOWN.notice_if_newer(str(fault.facts.get("version", ""))):
         lines.append(f"{notice}.")
     return replace(fault, advice=tuple(dict.fromkeys(lines)))
 

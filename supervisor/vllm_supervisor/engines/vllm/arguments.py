@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from vllm_supervisor.engines.common.versions import Version
 from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.engines.vllm.flags import Flag
 from vllm_supervisor.engines.vllm.options import (
@@ -16,13 +17,8 @@ from vllm_supervisor.engines.vllm.options import (
     merge_dotted,
     split,
 )
-from vllm_supervisor.engines.vllm.version import NEWEST, Version
+from vllm_supervisor.engines.vllm.version import NEWEST
 from vllm_supervisor.model.values import parse_int
-
-
-def config_index(words: Sequence[str]) -> int | None:
-    """Where the path of the --config file stands. vLLM never reads a `--config=FILE`."""
-    return words.index("--config") + 1 if "--config" in words[:-1] else None
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,25 @@
 """A command that starts vLLM: how to recognise one, and how the steps rewrite it."""
 
 import re
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from zlib import crc32
 
 from vllm_supervisor.core.command import Change, Changes, Command
+from vllm_supervisor.engines.common.program import Launcher, changed_variables, without_variables
+from vllm_supervisor.engines.common.steps import FRESH_CACHE, with_own_folder, without_folder
 from vllm_supervisor.engines.vllm import flags, libraries, nodes, releases, steps, switches
 from vllm_supervisor.engines.vllm.advice import advise, left_to_try
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.steps import STEPS, Situation, Step
-from vllm_supervisor.engines.vllm.version import parse_version
+from vllm_supervisor.engines.vllm.version import KNOWN
 from vllm_supervisor.model.records import Diagnosis, SiteRule
 from vllm_supervisor.model.values import Plan
 
-_PYTHON = re.compile(r"python[\d.]*")
-ENVIRONMENT_RUNNERS = frozenset({"conda", "micromamba", "pixi", "poetry", "uv"})
-# These run the rest of their command line here, unchanged. `docker`, `ssh` and `sh -c` do not.
-_WRAPPERS = ENVIRONMENT_RUNNERS | {"chrt", "env", "ionice", "nice", "numactl", "stdbuf", "taskset"}
-# What follows one of these belongs to a script, or runs in another folder or on another machine.
-_ELSEWHERE = re.compile(
-    r".*\.(?:py|sh)|docker|podman|nerdctl|kubectl|apptainer|singularity|enroot|ssh|srun|sudo"
-    r"|chroot|-C|--chdir.*|--directory.*|--cwd.*"
+LAUNCHER = Launcher(
+    "vllm",
+    "vllm.entrypoints.cli.main",
+    re.compile(r"vllm\.entrypoints\.[\w.]*(?:api_server(?:\.entry)?|grpc_server)"),
 )
-_SERVER_MODULE = re.compile(r"vllm\.entrypoints\.[\w.]*(?:api_server(?:\.entry)?|grpc_server)")
-_FRESH_CACHE = "fresh_compile_cache"
 # Marlin keeps activations at 16 bits, and these may not. An operator may have chosen it for that.
 _AWAY_FROM_MARLIN = {
     "marlin_linear": ("cutlass_linear", "triton_linear"),
@@ -76,18 +70,12 @@ class VllmCommand(Command):
         return change.step in STEPS and STEPS[change.step].accepts(change.value)
 
     def for_peer(self, change: Change) -> Change:
-        """A number stands for the folder, so that the other nodes change theirs when we do."""
-        if change.step != _FRESH_CACHE:
-            return change
-        return replace(change, value=crc32(str(change.value).encode(errors="replace")))
+        return without_folder(change)
 
     def from_peer(self, change: Change, rules: Sequence[SiteRule]) -> Change | None:
-        if change.step != _FRESH_CACHE:
-            return super().from_peer(change, rules)
-        if not (isinstance(change.value, int) and 0 <= change.value < 2**32):
-            return None
-        root = self.fresh_cache.rpartition("/")[0]
-        return replace(change, value=f"{root}/fresh-{change.value:08x}")
+        if change.step == FRESH_CACHE:
+            return with_own_folder(change, self.fresh_cache)
+        return super().from_peer(change, rules)
 
     def first_rung(self, fault: Diagnosis, rungs: Sequence[Changes]) -> Changes:
         return steps.first_rung(fault, rungs)
@@ -114,17 +102,13 @@ class VllmCommand(Command):
 
     def changes_from(self, original: Command) -> tuple[str, ...]:
         assert isinstance(original, VllmCommand)
-        variables = (
-            f"{name}={shlex.quote(value)}"
-            for name, value in self.variables.items()
-            if original.variables.get(name) != value
-        )
+        variables = changed_variables(self.variables, original.variables)
         return (*variables, *self.arguments.changes_from(original.arguments))
 
     def at_version(self, version: str | None) -> "VllmCommand":
         if version is None:
             return self
-        arguments = replace(self.arguments, version=parse_version(version))
+        arguments = replace(self.arguments, version=KNOWN.nearest(version))
         is_for_cpu = self.is_for_cpu or version.endswith("+cpu")  # The log leaves that part out.
         return replace(self, arguments=arguments, is_for_cpu=is_for_cpu)
 
@@ -145,9 +129,7 @@ class VllmCommand(Command):
         return Situation(self.arguments, fault, self.fresh_cache, self.inherited)
 
     def _edited(self, arguments: Arguments, variables: Mapping[str, str]) -> "VllmCommand":
-        # A variable that is set by `env NAME=value vllm serve` would override ours.
-        overridden = tuple(f"{name}=" for name in variables)
-        program = tuple(word for word in self.program if not word.startswith(overridden))
+        program = without_variables(self.program, variables)
         return replace(
             self, program=program, arguments=arguments, variables={**self.variables, **variables}
         )
@@ -169,26 +151,5 @@ def logged_command(fault: Diagnosis) -> VllmCommand:
 
 
 def recognise(argv: Sequence[str]) -> VllmCommand | None:
-    """Return None unless these words start vLLM on this machine, with arguments that we can see."""
-    first = basename(argv[0])
-    if first == "vllm" or first in _WRAPPERS or is_python(first):
-        for end in range(2, len(argv) + 1):
-            if _starts_server(argv[end - 2], argv[end - 1]):
-                return VllmCommand(tuple(argv[:end]), Arguments(tuple(argv[end:])))
-            if _ELSEWHERE.fullmatch(basename(argv[end - 1])):
-                break
-    return None
-
-
-def basename(word: str) -> str:
-    return word.rpartition("/")[2]
-
-
-def is_python(word: str) -> bool:
-    return bool(_PYTHON.fullmatch(basename(word)))
-
-
-def _starts_server(before: str, word: str) -> bool:
-    if word == "serve":
-        return basename(before) in {"vllm", "vllm.entrypoints.cli.main"}
-    return before == "-m" and bool(_SERVER_MODULE.fullmatch(word))
+    program = LAUNCHER.program_in(argv)
+    return VllmCommand(program, Arguments(tuple(argv[len(program) :]))) if program else None

@@ -6,8 +6,8 @@ Their steps are then tried in the order of the rows, so the narrowest row comes 
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
+from vllm_supervisor.engines.common.libraries import Library, evidence_of, libraries_in
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Phase
 from vllm_supervisor.model.records import Diagnosis
@@ -15,19 +15,6 @@ from vllm_supervisor.model.values import Plan
 
 DRAFT_MODEL = "draft_model"
 CUSTOM_ALL_REDUCE = "custom_all_reduce"
-
-
-@dataclass(frozen=True)
-class Library:
-    name: str
-    """If a step chooses this library as a backend, the step has the same name."""
-    title: str
-    signs: str
-    """A pattern for the error's frames and text. Frames are `path:function`, one on each line."""
-    steps: tuple[str, ...]
-    """The steps, of which each fault takes the first that is still possible."""
-    within: str = ""
-    """A second pattern that must match too."""
 
 
 def _refused(backend: str) -> str:
@@ -249,16 +236,6 @@ _BACKEND_ORDERS = (
     ("cutlass_linear", "marlin_linear", "triton_linear"),
     ("cutlass_moe", "triton_moe", "marlin_moe"),
 )
-_NOT_A_LIBRARYS_FAULT = {
-    FaultKind.NONE,
-    FaultKind.GPU_OOM,
-    FaultKind.KV_CACHE_TOO_SMALL,
-    FaultKind.GPU_MEMORY_BUSY,
-    FaultKind.PORT_IN_USE,
-    FaultKind.HOST_MEMORY,
-    FaultKind.MODEL_UNAVAILABLE,
-    FaultKind.HARDWARE_FAULT,
-}
 _HAS_CHEAPER_STEPS = {
     FaultKind.DEVICE_FAULT,
     FaultKind.GRAPH_CAPTURE,
@@ -270,51 +247,23 @@ _NO_LIBRARY_RAN = re.compile(
     r"No valid \w+ backend|Failed to find a kernel|No .{0,30}(?:MoE backend|kernel) supports"
     r"|error: (?:unrecognized )?argument|(?:Unknown|Invalid) [\w ]{0,20}backend"
 )
-_LIST_OF_CHOICES = re.compile(
-    r"choose from|(?:valid|available|supported) (?:options|backends|values)|one of:? [\[({]"
-    r"|Input should be",
-    re.IGNORECASE,
-)
-# A device reports a fault late, in whichever call waits for it next.
-_ONLY_WAITED = re.compile(r":(?:\w*synchronize|build|seq_lens_cpu)$")
-_INSTALLATION = re.compile(r".*/(?=(?:vllm|aiter|flashinfer)/)")
-_LONGEST_TEXT = 4000
-_MOST_FRAMES = 30
 
 
 def find(fault: Diagnosis, text: str, frames: Sequence[str]) -> list[Library]:
     """Return the libraries that an error points to."""
-    if fault.kind in _NOT_A_LIBRARYS_FAULT:
+    if (evidence := evidence_of(fault, text, frames)) is None:
         return []
-    if fault.kind is FaultKind.DEVICE_FAULT and frames and _ONLY_WAITED.search(frames[-1]):
-        return []
-    if isinstance(model := fault.facts.get("model"), str) and len(model) > 3:
-        text = text.replace(model, "")
-    text = _LIST_OF_CHOICES.split(text[:_LONGEST_TEXT], maxsplit=1)[0]
-    evidence = "\n".join([*map(_in_package, frames[-_MOST_FRAMES:]), text])
-
-    def matching(rows: Sequence[Library]) -> list[Library]:
-        found = {
-            row.name: row
-            for row in rows
-            if all(re.search(p, evidence, re.I | re.M) for p in (row.signs, row.within))
-        }
-        return list(found.values())
-
     failed = []
-    if fault.kind is not FaultKind.WEIGHT_MISMATCH and not _NO_LIBRARY_RAN.search(text):
-        failed = matching(LIBRARIES) or matching([_ANY_FLASHINFER])
+    if fault.kind is not FaultKind.WEIGHT_MISMATCH and not _NO_LIBRARY_RAN.search(evidence.text):
+        failed = evidence.matching(LIBRARIES) or evidence.matching([_ANY_FLASHINFER])
     # For other faults, the ladder has cheaper steps than giving up speculation.
     if fault.phase is Phase.STARTUP and fault.kind not in _HAS_CHEAPER_STEPS:
-        failed += matching([_DRAFT_MODEL])
+        failed += evidence.matching([_DRAFT_MODEL])
     return failed
 
 
 def named_in(fault: Diagnosis) -> list[Library]:
-    """Return the libraries in a fault's facts. Other evidence may have changed its kind since."""
-    if fault.kind in _NOT_A_LIBRARYS_FAULT:
-        return []
-    return [_BY_NAME[name] for name in fault.libraries if name in _BY_NAME]
+    return libraries_in(fault, _BY_NAME)
 
 
 def plan_for(fault: Diagnosis, tried: Collection[str]) -> Plan:
@@ -345,10 +294,3 @@ def _unfit_backends(facts: Mapping[str, object]) -> set[str]:
     elif quantization.startswith(("awq", "gptq")):
         unfit |= {"cutlass_moe", "cutlass_linear"}
     return unfit
-
-
-def _in_package(frame: str) -> str:
-    """Remove the installation's folder, whose name could be that of a library."""
-    if "-packages/" in frame:
-        return frame.rpartition("-packages/")[2]
-    return _INSTALLATION.sub("", frame, count=1)

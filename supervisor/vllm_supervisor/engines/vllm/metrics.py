@@ -1,22 +1,15 @@
-"""Reads progress and speed from vLLM's /metrics page. SGLang's names are read too."""
+"""Reads progress and speed from vLLM's /metrics page."""
 
-import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample as Series
-
+from vllm_supervisor.engines.common.metrics import MetricNames
 from vllm_supervisor.health.core.progress import WORK_PER_PROBE, Decoding, EngineSample, Sample
 
 # Token counters stand still during a chunked prefill, so cache usage counts as progress too. The
 # request gauges do not, because the queue of a stuck scheduler also grows.
 _PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "request_success_total")
-_CACHE_USAGE = ("kv_cache_usage_perc", "token_usage")
-_RUNNING = ("num_requests_running", "num_running_reqs")
-_WAITING = ("num_requests_waiting", "num_queue_reqs")
+_CACHE_USAGE = "kv_cache_usage_perc"
+_RUNNING, _WAITING = "num_requests_running", "num_requests_waiting"
 _ASLEEP = "engine_sleep_state"
 _CORRUPTED = "corrupted_requests_total"  # vLLM counts it only with VLLM_COMPUTE_NANS_IN_LOGITS=1.
 _HTTP = "http_requests_total"
@@ -28,18 +21,15 @@ _DECODING = (
     "inter_token_latency_seconds_sum",
     "iteration_tokens_total_count",
 )
-# The page has thousands of histogram lines, and the library is too slow to parse them all.
-_NAMES = "|".join(
-    (*_PROGRESS, *_CACHE_USAGE, *_RUNNING, *_WAITING, _ASLEEP, _CORRUPTED, *_DECODING)
-)
-_WANTED_LINE = re.compile(rf"\n((?:(?:vllm|sglang):(?:{_NAMES})|{_HTTP})[ {{].*)")
+_NAMES = (*_PROGRESS, _CACHE_USAGE, _RUNNING, _WAITING, _ASLEEP, _CORRUPTED, *_DECODING)
+_WANTED = MetricNames(_HTTP, *(f"vllm:{name}" for name in _NAMES))
 
 
 def parse_metrics(page: str) -> Sample:
     by_engine: defaultdict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     posts: defaultdict[str, list[float]] = defaultdict(list)
     corrupted, decoding = None, dict.fromkeys(_DECODING, 0.0)
-    for series in _wanted_series(page):
+    for series in _WANTED.series_in(page):
         name, labels = series.name.rpartition(":")[2], series.labels
         if name in decoding:
             decoding[name] += series.value
@@ -67,15 +57,8 @@ def parse_metrics(page: str) -> Sample:
     )
 
 
-def _wanted_series(page: str) -> Iterator[Series]:
-    for line in _WANTED_LINE.findall("\n" + page):
-        with suppress(ValueError, IndexError):  # A page that was cut ends in half a line.
-            for family in text_string_to_metric_families(line):
-                yield from (series for series in family.samples if math.isfinite(series.value))
-
-
 def _engine_sample(values: dict[str, float]) -> EngineSample:
-    running, waiting = (sum(values.pop(n, 0) for n in names) for names in (_RUNNING, _WAITING))
+    running, waiting = values.pop(_RUNNING, 0), values.pop(_WAITING, 0)
     asleep = values.pop(_ASLEEP, 0) > 0
     done = values.get("generation_tokens_total", 0) + values.get("request_success_total", 0)
     return EngineSample(tuple(sorted(values.items())), running, waiting, asleep, done)

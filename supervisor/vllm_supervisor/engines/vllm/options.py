@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from vllm_supervisor.engines.common.versions import Version
 from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.engines.vllm.flags import Flag, Takes
 from vllm_supervisor.engines.vllm.version import (
@@ -17,7 +18,6 @@ from vllm_supervisor.engines.vllm.version import (
     FALSE_IN_CONFIG_SINCE,
     NEWEST,
     OPTIMIZATION_LEVEL_SINCE,
-    Version,
 )
 from vllm_supervisor.model.values import parse_int
 

@@ -6,7 +6,8 @@ A name is a flag or a variable. After a space, it may have one of its values, or
 
 from typing import NamedTuple
 
-from vllm_supervisor.engines.vllm.version import OLDEST, Version
+from vllm_supervisor.engines.common.versions import Version
+from vllm_supervisor.engines.vllm.version import OLDEST
 
 
 class Span(NamedTuple):

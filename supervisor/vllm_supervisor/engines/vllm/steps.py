@@ -5,30 +5,25 @@ use it for a kind of fault. A step never raises a limit that the operator has se
 own flags, and returns the arguments unchanged if it would make no difference.
 """
 
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_supervisor.core.command import Change, Changes, StepTraits, Value
+from vllm_supervisor.engines.common.steps import FRESH_CACHE, LIBRARY_CACHES, fresh_caches, is_valid
+from vllm_supervisor.engines.common.versions import Version
 from vllm_supervisor.engines.vllm import flags, graphs, libraries, library_steps, releases
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.flags import Flag
 from vllm_supervisor.engines.vllm.switches import Switch, Ways, switches_at
-from vllm_supervisor.engines.vllm.version import ASYNC_BY_DEFAULT_SINCE, Version
+from vllm_supervisor.engines.vllm.version import ASYNC_BY_DEFAULT_SINCE
 from vllm_supervisor.logs.facts import in_full_capture
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Phase
 from vllm_supervisor.model.records import Diagnosis
-from vllm_supervisor.model.text import fits_system_call
 from vllm_supervisor.model.values import Plan
 
-CACHES = {
-    "VLLM_CACHE_ROOT": "vllm",
-    "TRITON_CACHE_DIR": "triton",
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
-}
+CACHES = {"VLLM_CACHE_ROOT": "vllm", **LIBRARY_CACHES}
 WORKSPACE_SIZE = "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"
 # This is vLLM's smallest default on a GPU, so going down from it never raises the limit.
 _DEFAULT_SEQUENCES = 256
@@ -109,11 +104,7 @@ class Step(StepTraits):
         return change if self.accepts(change.value) else None
 
     def accepts(self, value: Value) -> bool:
-        if value is None or self.value_type is None:
-            return value is None and self.value_type is None
-        if isinstance(value, str):
-            return self.value_type is str and fits_system_call(value)
-        return isinstance(value, self.value_type) and 0 < value <= sys.float_info.max
+        return is_valid(value, self.value_type)
 
 
 def _turn_on(flag: Flag) -> Callable[[Arguments, Value], Arguments]:
@@ -206,15 +197,6 @@ def _larger_workspace(situation: Situation) -> int | None:
     return -int(-size // _MIB) * _MIB if size <= _LARGEST_WORKSPACE else None
 
 
-def _fresh_caches(folder: Value, environ: Mapping[str, str]) -> dict[str, str]:
-    caches = {name: f"{folder}/{part}" for name, part in CACHES.items()}
-    # FlashInfer's cache also has downloaded kernels, which an offline host cannot get again.
-    base = environ.get("FLASHINFER_WORKSPACE_BASE") or environ.get("HOME")
-    if base and "FLASHINFER_CUBIN_DIR" not in environ:
-        caches["FLASHINFER_CUBIN_DIR"] = f"{base}/.cache/flashinfer/cubins"
-    return caches
-
-
 def _uses_all_reduce(situation: Situation) -> bool:
     return (situation.arguments.number(flags.TENSOR_PARALLEL_SIZE) or 1) > 1
 
@@ -252,8 +234,8 @@ STEPS = {
     "shorter_context": Step(
         edit=_limit(flags.MAX_MODEL_LEN), value_type=int, reported_value="longest_context_that_fits"
     ),
-    "fresh_compile_cache": Step(
-        variables=_fresh_caches,
+    FRESH_CACHE: Step(
+        variables=lambda folder, own: fresh_caches(folder, CACHES, own, own.get("HOME")),
         value_type=str,
         computed_value=lambda situation: situation.fresh_cache,
         needs_environment=True,

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from vllm_supervisor.engines.common.versions import Version
 from vllm_supervisor.engines.vllm import flags, releases
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.engines.vllm.flags import Flag
-from vllm_supervisor.engines.vllm.version import Version
 
 
 class Variable(NamedTuple):

@@ -1,11 +1,10 @@
 """vLLM releases, and the ones at which its command line changed."""
 
-import re
-
-Version = tuple[int, int, int]
+from vllm_supervisor.engines.common.versions import KnownReleases, Version
 
 OLDEST: Version = (0, 11, 0)
 NEWEST: Version = (0, 36, 0)
+KNOWN = KnownReleases("vLLM", OLDEST, NEWEST)
 
 CAPTURE_CAP_SINCE: Version = (0, 11, 1)
 """--max-cudagraph-capture-size exists, and the compilation key `level` is called `mode`."""
@@ -27,30 +26,3 @@ UNFINISHED_RESPONSE_SINCE: Version = (0, 15, 0)
 """/v1/responses continues a final message whose status is `in_progress`."""
 LENGTH_IS_ONLY_A_DEFAULT_SINCE: Version = (0, 17, 0)
 """A request may ask for more tokens than `max_new_tokens` in the model's own generation config."""
-
-
-def parse_version(text: str | None) -> Version:
-    """The supported release that behaves most like this one."""
-    version = _numbers(text)
-    # A build from a clone without tags calls itself 0.1.dev…, and is usually recent.
-    if version is None or version < (0, 2, 0):
-        return NEWEST
-    return min(max(version, OLDEST), NEWEST)
-
-
-def newer_release_notice(text: str | None) -> str | None:
-    if (version := _numbers(text)) is None or version <= NEWEST:
-        return None
-    return (
-        f"vLLM {version_text(version)} is newer than this supervisor knows, so steps and advice "
-        f"use the flags and variables of {version_text(NEWEST)}"
-    )
-
-
-def version_text(version: Version) -> str:
-    return ".".join(map(str, version))
-
-
-def _numbers(text: str | None) -> Version | None:
-    match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text or "")
-    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_supervisor.engines.common.libraries import with_libraries
 from vllm_supervisor.engines.vllm import libraries
 from vllm_supervisor.engines.vllm.logs.hints import with_hints
 from vllm_supervisor.logs import shapes
@@ -83,10 +84,7 @@ def refine(found: Diagnosis, text: str, frames: Sequence[str]) -> Diagnosis:
     found = with_hints(_with_known_cause(found, text, frames), text)
     if frames and "vllm/v1/worker/gpu/" in frames[-1]:
         found = replace(found, facts={**found.facts, "in_new_runner": True})
-    if not (failed := libraries.find(found, text, frames)):
-        return found
-    explanation = f"{found.explanation} The error points to {failed[0].title}."
-    return replace(found, explanation=explanation).with_libraries([each.name for each in failed])
+    return with_libraries(found, libraries.find(found, text, frames))
 
 
 def _with_known_cause(found: Diagnosis, text: str, frames: Sequence[str]) -> Diagnosis:

@@ -1,0 +1,1 @@
+"""What the adapters share about Python servers: programs, config files, steps and libraries."""

@@ -1,0 +1,1 @@
+"""What the adapters share about OpenAI's HTTP API: requests, streams and probes."""

@@ -1,0 +1,1 @@
+"""Follows the streams of three protocols, so that a new engine can continue them."""

@@ -1,0 +1,87 @@
+"""Describes SGLang's HTTP API to the proxy, and moves SGLang behind the proxy."""
+
+from vllm_supervisor.engines.adapter import Environ, ProxySupport
+from vllm_supervisor.engines.openai.api import TRUSTED_PROXIES, OpenAiApi
+from vllm_supervisor.engines.sglang import flags
+from vllm_supervisor.engines.sglang.command import HAS_RECIPE, SglangCommand
+from vllm_supervisor.engines.sglang.server import SglangServer
+from vllm_supervisor.logs.facts import Facts
+from vllm_supervisor.model.settings import Settings
+from vllm_supervisor.model.target import Target
+from vllm_supervisor.proxy.core.failover import Model
+from vllm_supervisor.proxy.tls import TlsOptions
+
+_OPEN_ROUTES = ("/health", "/liveness", "/ready", "/metrics")
+_OBSTACLES = {
+    flags.GRPC_PORT: "would move to the loopback address too",
+    flags.HTTP2: "offers HTTP/2, which the proxy does not speak",
+    flags.SSL_KEY_PASSWORD: "is for an encrypted key, which the proxy cannot read",
+}
+
+
+class SglangApi(OpenAiApi):
+    def needs_key(self, method: str, path: str) -> bool:
+        return method != "OPTIONS" and not self._route(path).startswith(_OPEN_ROUTES)
+
+
+class SglangProxySupport(ProxySupport[SglangCommand]):
+    has_socket_file = False
+
+    def obstacle(self, command: SglangCommand) -> str | None:
+        arguments = command.arguments
+        if command.may_use_recipe:
+            return HAS_RECIPE
+        if arguments.text(flags.DISAGGREGATION_MODE) not in {None, "null"}:
+            return f"with {flags.DISAGGREGATION_MODE}, other servers must reach it at its own host"
+        return next((f"{f} {why}" for f, why in _OBSTACLES.items() if arguments.has(f)), None)
+
+    def at_target(self, command: SglangCommand, target: Target) -> SglangCommand:
+        """The engine keeps its API key, so the proxy can let in nothing that it would refuse."""
+        host, port = target.address
+        arguments = command.arguments.without(*flags.TLS).with_flag(flags.HOST, host)
+        return command.edited(arguments.with_flag(flags.PORT, port), {TRUSTED_PROXIES: host})
+
+    def with_variables(self, command: SglangCommand, variables: Environ) -> SglangCommand:
+        return command.edited(command.arguments, {**variables, **command.variables})
+
+    def standby_obstacle(self, command: SglangCommand, is_asleep: bool) -> str | None:
+        if is_asleep:
+            return "the supervisor cannot put SGLang to sleep; use standby: awake"
+        fixed = next(filter(command.arguments.has, (flags.NCCL_PORT, flags.INIT_ADDRESS)), None)
+        return fixed and f"both engines would need the port in {fixed}"
+
+    def trusted_proxies(self, command: SglangCommand, environ: Environ) -> str:
+        return command.environ_over(environ).get(TRUSTED_PROXIES, "")
+
+    def tls(self, command: SglangCommand) -> TlsOptions | None:
+        arguments = command.arguments
+        if (certificate := arguments.text(flags.SSL_CERTFILE)) is None:
+            return None
+        return TlsOptions(
+            certificate,
+            key=arguments.text(flags.SSL_KEYFILE),
+            authorities=arguments.text(flags.SSL_CA_CERTS),
+            verify_mode=0,
+            ciphers=None,
+            is_refreshed=arguments.has(flags.SSL_REFRESH),
+            source="SGLang's --ssl- flags",
+        )
+
+    def api(
+        self, command: SglangCommand, environ: Environ, settings: Settings, facts: Facts
+    ) -> SglangApi:
+        arguments = command.arguments
+        # With only an admin key, the other routes are open.
+        key, admin_key = arguments.text(flags.API_KEY), arguments.text(flags.ADMIN_API_KEY)
+        name = arguments.text(flags.SERVED_MODEL_NAME) or arguments.model
+        server = SglangServer(
+            is_complete=settings.resume == "complete",
+            has_default_penalty="default_penalty" in facts,
+            version=arguments.version,
+        )
+        return SglangApi(
+            tuple(filter(None, (key, admin_key))) if key else (),
+            arguments.text(flags.ROOT_PATH) or "",
+            server,
+            {name: Model(name)} if name else {},  # SGLang lists the name as the model's root.
+        )
