@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 CPU_VENV ?= .venv-vllm
+SGLANG_VENV ?= .venv-sglang
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL ?= $(SMALL_MODEL)
 PORT ?= 8000
@@ -10,6 +11,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CPU_INSTALLED := $(CPU_VENV)/.installed
+SGLANG_INSTALLED := $(SGLANG_VENV)/.installed
 DEPLOY_INSTALLED := .deploy-tools/.installed
 WITH_CPU_VLLM := PATH="$(abspath $(CPU_VENV))/bin:$$PATH" VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1
 # Without cached bytecode, every worker would compile the tests and the supervisor again.
@@ -17,8 +19,8 @@ CACHING_PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 SERVE := $(BIN)/vllm-supervisor serve $(MODEL) --host 127.0.0.1 --port $(PORT) --max-model-len 1024 \
 	--supervisor-proxy --supervisor-resume complete --supervisor-spare
 
-.PHONY: run test test-slow test-real test-real-long test-deploy test-kills test-group soak demo deploy-files lint \
-	check-versions capture-logs simulate bench bench-diagnose bench-idle bench-proxy bench-watching
+.PHONY: run test test-slow test-real test-real-long test-sglang test-deploy test-kills test-group soak demo deploy-files lint \
+	check-versions check-sglang-versions capture-logs simulate bench bench-diagnose bench-idle bench-proxy bench-watching
 
 ifneq ($(shell command -v vllm),)
 run: $(INSTALLED)
@@ -47,6 +49,9 @@ test-real: $(INSTALLED) $(CPU_INSTALLED)
 test-real-long: $(INSTALLED) $(CPU_INSTALLED)
 	$(WITH_CPU_VLLM) $(BIN)/pytest tests/real_vllm -m long --timeout 900 $(ARGS)
 
+test-sglang: $(INSTALLED) $(SGLANG_INSTALLED)
+	PATH="$(abspath $(SGLANG_VENV))/bin:$$PATH" $(BIN)/pytest tests/real_sglang --timeout 1200 $(ARGS)
+
 test-deploy: $(INSTALLED) $(DEPLOY_INSTALLED)
 	$(BIN)/pytest tests/deploy tests/browser -n 3 --dist loadfile --timeout 600 $(ARGS)
 
@@ -69,6 +74,9 @@ lint: $(INSTALLED)
 
 check-versions: $(INSTALLED)
 	$(BIN)/python scripts/check_versions.py $(ARGS)
+
+check-sglang-versions: $(INSTALLED)
+	$(BIN)/python scripts/check_sglang_versions.py $(ARGS)
 
 deploy-files:
 	$(PYTHON) scripts/build_deploy_files.py
@@ -99,6 +107,11 @@ $(INSTALLED): pyproject.toml
 $(CPU_INSTALLED): scripts/install_cpu_vllm.py
 	$(PYTHON) scripts/install_cpu_vllm.py $(CPU_VENV)
 	$(CPU_VENV)/bin/python scripts/download_model.py $(SMALL_MODEL)
+	touch $@
+
+$(SGLANG_INSTALLED): scripts/install_cpu_sglang.py
+	$(PYTHON) scripts/install_cpu_sglang.py $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/python scripts/download_model.py $(SMALL_MODEL)
 	touch $@
 
 .venv-demo/.installed: pyproject.toml

@@ -11,14 +11,14 @@ from vllm_supervisor.engines.vllm.command import VllmCommand
 from vllm_supervisor.engines.vllm.options import split
 from vllm_supervisor.engines.vllm.steps import STEPS
 
-_SAMPLE_VALUES: dict[type | None, Value] = {None: None, int: 64, float: 0.5, str: "/fresh"}
+SAMPLE_VALUES: dict[type | None, Value] = {None: None, int: 64, float: 0.5, str: "/fresh"}
 
 
 def names_written(release: Version) -> Iterator[tuple[str, str]]:
     """Yield each step with each name that it sets, in the form that the table of releases uses."""
     plain = VllmCommand(("vllm", "serve"), Arguments((), version=release))
     for step, traits in STEPS.items():
-        command = plain.with_change(Change(step, _SAMPLE_VALUES[traits.value_type]))
+        command = plain.with_change(Change(step, SAMPLE_VALUES[traits.value_type]))
         for name, text in command.variables.items():
             if name.startswith("VLLM_"):
                 yield step, f"{name} {text}" if text[0].isalpha() else name

@@ -72,3 +72,10 @@ def test_the_generic_adapter_keeps_advice_that_fits_any_engine():
 def test_a_stored_change_is_accepted_only_if_it_can_be_applied(change, is_valid):
     assert VLLM.accepts(change) is is_valid
     assert not GENERIC.accepts(change)
+
+
+def test_outside_its_adapter_and_the_lists_no_source_file_names_sglang():
+    files = (path for path in SOURCE.rglob("*.*") if path.suffix in {".py", ".js", ".html"})
+    naming = {str(f.relative_to(SOURCE)) for f in files if "sglang" in f.read_text().lower()}
+    outside = {name for name in naming if not name.startswith("engines/sglang/")}
+    assert outside == {"engines/registry.py", "engines/saved_logs.py"}

@@ -123,6 +123,7 @@ def _undeclared_quantization(inventory: Inventory) -> Diagnosis | None:
         f"{cause}, but config.json names no quant_method",
         f"These are quantised {packed}, and the engine will build unquantised layers for them.",
         "Restore the quantization_config that was published with the checkpoint.",
+        "If the model's card gives your engine a flag that names the method, start with that flag.",
     )
 
 

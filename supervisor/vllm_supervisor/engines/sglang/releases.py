@@ -1,4 +1,4 @@
-"""The table of SGLang's releases. `make check-versions` compares it with the published packages."""
+"""The table of SGLang's releases. `make check-sglang-versions` compares it with the packages."""
 
 from vllm_supervisor.engines.common.versions import KnownReleases, Version
 from vllm_supervisor.engines.sglang import flags

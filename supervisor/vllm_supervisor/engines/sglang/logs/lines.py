@@ -50,7 +50,6 @@ _HIT_AN_EXCEPTION = (
     r"(?:Scheduler|(?:Det|T)okenizerManager|DataParallelController|TpModelWorker\w*|Multi\w+Router)"
     r" hit an exception"
 )
-_CHILD_FAILED = r"SIGQUIT received|Received sigquit|Subprocess \S+ \(pid=\d+\) crashed"
 
 MARKERS = Markers(
     new_launch=any_marker(_ARGUMENTS, r"usage: (?:sglang|launch_server)"),
@@ -62,7 +61,7 @@ MARKERS = Markers(
         r"Decode batch.{0,400}gen throughput \(token/s\): (?P<generation>\d+(?:\.\d*)?)"
     ),
     start_failed=any_marker(_START_FAILED),
-    fatal_notice=any_marker(markers.FATAL_NOTICE, _START_FAILED, _HIT_AN_EXCEPTION, _CHILD_FAILED),
+    fatal_notice=any_marker(markers.FATAL_NOTICE, _START_FAILED, _HIT_AN_EXCEPTION),
     signalled=any_marker(markers.SIGNALLED, "SIGTERM received"),
     shutting_down=any_marker(markers.SHUTTING_DOWN),
     harmless_lead=any_marker(

@@ -29,6 +29,12 @@ _MEMORY = (
         advice=("Lower --max-running-requests, or raise --schedule-conservativeness.",),
     ),
     Rule(
+        FaultKind.ENGINE_CRASH,
+        r"memory leak detected",
+        explanation="The scheduler's count of its cache slots does not add up, which is a bug in "
+        "SGLang. The device itself did not run out of memory.",
+    ),
+    Rule(
         FaultKind.GPU_MEMORY_BUSY,
         r"memory capacity is unbalanced",
         explanation="The devices had different amounts of free memory at the start. Another "
