@@ -138,7 +138,7 @@ def test_faults_reach_a_receiver_and_every_query_runs(rig, stack):
     for query in [*dashboard_queries(), *(rule["expr"] for rule in rules())]:
         ask(query)
         for name in re.findall(r"(?:\w+:)?vllm_supervisor_[\w:]+", query):
-            assert ask(name), name
+            assert ask(name) or "_group_" in name, name  # Only a group has those; see tests/group.
     # vLLM's own names are checked against the real one, in `make test-real`.
     assert [q for q in dashboard_queries() if "vllm:" not in q and not ask(q)] == []
 

@@ -32,6 +32,8 @@ from vllm_supervisor.model.records import Symptom, plain_diagnosis
 
 _RUNNING = {SubState.STARTING, SubState.SERVING}
 _WITH_PROCESSES = {*_RUNNING, SubState.DIAGNOSING, SubState.OBSERVING}
+_BUSY_LEADER_SILENCE = 15.0
+"""A leader with many streams can count as lost for a moment, and still needs a stopping node."""
 _UNKNOWN_STEP = "node 0 has ordered a step, or a value for it, that this node does not accept"
 
 
@@ -140,7 +142,8 @@ def _note_lost_leader(turn: Turn, follower: Follower) -> bool:
 def _stop(turn: Turn, follower: Follower) -> bool:
     if follower.stop_signal is None:
         return False
-    is_needed = turn.service.primary.is_serving and follower.is_connected
+    may_answer = follower.is_connected or turn.now - follower.heard_at <= _BUSY_LEADER_SILENCE
+    is_needed = turn.service.primary.is_serving and may_answer
     if is_needed and turn.now < follower.stops_at:
         return False
     turn.send(0, StopAsked(follower.stop_signal))
