@@ -36,9 +36,9 @@ DESCRIPTIONS = {
     "Time since the engine last served": "Each peak is one outage, and its height is its length.",
     "Phases of the latest start": "The time spent in each phase, on the server that took longest.",
     "Probe latency": "The time that the engine takes to answer the supervisor's small requests.",
-    "vLLM: tokens per second": "The prompt tokens that vLLM reads, and the tokens it generates.",
-    "vLLM: requests": "The number of requests that are running, or waiting in vLLM's queue.",
-    "vLLM: time between tokens": "The time between two tokens of one answer.",
+    "Engine: tokens per second": "The prompt tokens that it reads, and the tokens it generates.",
+    "Engine: requests": "The number of requests that are running, or waiting in the queue.",
+    "Engine: time between tokens": "The time between two tokens of one answer.",
     "Proxy: requests affected by restarts": "One request can be counted under several outcomes.",
     "Proxy: requests waiting": "The number of requests that the proxy is holding.",
     "Ready standbys and replicas": "The places to which each server could move its requests now.",
@@ -61,7 +61,7 @@ def query(expression: str) -> str:
         labels = ",".join(filter(None, ['server=~"$server"', match[2]]))
         return f"{match[1].replace('@', 'vllm_supervisor_')}{{{labels}}}"
 
-    return re.sub(r"((?:@|vllm:|instance:)[\w:]+)(?:{(.*?)})?", confined, expression)
+    return re.sub(r"((?:@|vllm:|sglang:|instance:)[\w:]+)(?:{(.*?)})?", confined, expression)
 
 
 def panel(
@@ -99,6 +99,13 @@ def quantile(share: float, histogram: str) -> tuple[str, str]:
 
 def per_server(expression: str, legend: str = "") -> tuple[str, str]:
     return f"sum by (server) ({expression})", f"{{{{server}}}} {legend}".strip()
+
+
+def either_engine(series: tuple[str, str]) -> tuple[str, str]:
+    """Add the same query with SGLang's names."""
+    expression, legend = series
+    other = expression.replace("vllm:", "sglang:").replace("requests_running", "running_reqs")
+    return f"{expression} or {other.replace('requests_waiting', 'queue_reqs')}", legend
 
 
 def panels() -> Iterator[Json]:
@@ -176,11 +183,11 @@ def panels() -> Iterator[Json]:
         per_server(f"rate(vllm:{kind}_tokens_total[$__rate_interval])", kind)
         for kind in ("generation", "prompt")
     )
-    yield panel("timeseries", "vLLM: tokens per second", 8, "short", *tokens)
+    yield panel("timeseries", "Engine: tokens per second", 8, "short", *map(either_engine, tokens))
     queue = (per_server(f"vllm:num_requests_{state}", state) for state in ("running", "waiting"))
-    yield panel("timeseries", "vLLM: requests", 8, "short", *queue)
+    yield panel("timeseries", "Engine: requests", 8, "short", *map(either_engine, queue))
     gaps = (quantile(share, "vllm:inter_token_latency_seconds") for share in (0.5, 0.99))
-    yield panel("timeseries", "vLLM: time between tokens", 8, "s", *gaps)
+    yield panel("timeseries", "Engine: time between tokens", 8, "s", *map(either_engine, gaps))
 
     outcomes = ("sum by (fate) (increase(@requests_total[$__rate_interval]))", "{{fate}}")
     yield panel("timeseries", "Proxy: requests affected by restarts", 12, "short", outcomes)
@@ -286,6 +293,7 @@ def values_schema() -> str:
         port=of_type("integer", minimum=1, maximum=65535 - 1000),
         vllmConfig=mapping,
         settings=fields(**{name: {} for name in setting_names()}),
+        engine=one_of("vllm", "sglang"),
         onConfigChange=one_of("wait", "roll"),
         secret=text,
         env=mappings,

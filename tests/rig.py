@@ -63,7 +63,10 @@ class Rig:
         return Path(f"/tmp/vllm-supervisor-{os.getuid()}-{digest[:8]}")
 
     def use_engine(self, name):
-        self.install("vllm", f'#!/bin/sh\nexec "{sys.executable}" "{self.engines / name}" "$@"\n')
+        self.install_engine("vllm", self.engines / name)
+
+    def install_engine(self, program, script):
+        self.install(program, f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"\n')
 
     def script(self, *launches):
         (self.folder / "script.json").write_text(json.dumps(launches))

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ class EngineSite(Site):
         super().__init__(rig, session)
         self.engine, self.program = engine, engine.name.lower()
         script = Path(__file__).parents[1] / f"fake_{self.program}" / "streaming.py"
-        rig.install(self.program, f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"\n')
+        rig.install_engine(self.program, script)
 
     @property
     def arguments(self):

@@ -22,7 +22,7 @@ async def answer_to(site, body, **options):
     reply, data = await site.ask(body, **options)
     assert reply.status == 200, data
     if not body.get("stream"):
-        return json.loads(data)["choices"][0]["message"]["content"], None
+        return json.loads(data)["choices"], None
     *events, last = (line[6:] for line in data.decode().split("\n") if line.startswith("data: "))
     chunks = list(map(json.loads, events))
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
@@ -56,7 +56,7 @@ async def test_no_client_notices_a_fault_and_its_cause_is_named(site, blow, kind
     status = supervisor.serving(restarts=1)
     assert (status["engine"], status["last_fault"]["kind"]) == (site.engine.name, kind)
     assert [site.requests()[outcome] for outcome in ("resumed", "replayed", "failed")] == [2, 1, 0]
-    report = site.rig.command("incidents", "last", "--markdown").stdout
+    report = site.rig.command("incidents", "last").stdout
     assert report.startswith(f"# {site.engine.name}: {kind}")
 
 
@@ -92,7 +92,9 @@ async def test_a_replica_takes_over(site):
         replica.start()
         site.start(f"--supervisor-failover={replica.url}").replicas(1)
         site.keep_down()
+        replica.open_gate()
         await assert_nobody_notices(site, lambda: site.strike(signal.SIGUSR1))
+        assert site.requests()["forwarded"] == 3
 
 
 @pytest.mark.slow

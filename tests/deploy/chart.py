@@ -27,6 +27,7 @@ MODES = {
     "several nodes": GROUP,
     "several nodes that restart together": GROUP | {"restartTogether": True},
     "every option": EVERY_OPTION,
+    "SGLang on several nodes": {"engine": "sglang", "nodes": 2, "restartTogether": True},
     "every option on several nodes": EVERY_OPTION | {"nodes": 2},
 }
 
@@ -78,12 +79,13 @@ class Pod:
         rig.environ |= given | {f"LWS_{name}": value for name, value in group.items()}
 
     def start(self):
-        (entrypoint,) = re.findall(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.M)
+        *_, entrypoint = re.findall(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.M)
         words = [
             re.sub(r"\$\((\w+)\)", lambda name: self.rig.environ[name[1]], self._moved(word))
             for word in self.container["args"]
         ]
-        self.supervisor = self.rig.start(*json.loads(entrypoint)[1:], *words)
+        command = self.container.get("command") or json.loads(entrypoint)
+        self.supervisor = self.rig.start(*command[1:], *words)
         return self.supervisor
 
     def upgrade(self, values):

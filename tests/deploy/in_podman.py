@@ -43,7 +43,9 @@ def build():
     )
     (WORK / "Dockerfile").write_text(STAND_IN)
     podman(*BUILD, "-t", "localhost/base", "-f", WORK / "Dockerfile", ROOT / "tests/fake_vllm")
-    podman(*BUILD, "-t", "localhost/ours", "--build-arg=BASE_IMAGE=localhost/base", ROOT)
+    ours = *BUILD, "--layers", "--build-arg=BASE_IMAGE=localhost/base"
+    podman(*ours, "-t", "localhost/ours", ROOT)
+    podman(*ours, "-t", "localhost/for-sglang", "--target=sglang", ROOT)
 
 
 def observe():
@@ -64,6 +66,11 @@ def observe():
             - {"/etc/hostname", "/etc/hosts", "/etc/mtab"}
         ),
     )
+
+    refusal = subprocess.run(
+        [*PODMAN, *start, "--rm", "localhost/for-sglang", "sglang", "serve"], capture_output=True
+    )
+    yield "without SGLang", refusal.stderr.decode()
 
     fake = WORK / "fake"
     fake.mkdir()

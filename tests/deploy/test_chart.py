@@ -192,6 +192,18 @@ def test_a_worker_is_ready_and_waits_for_its_leader_and_no_longer(rig):
         assert waiting.wait(20) == 0
 
 
+def test_the_pods_of_a_group_run_sglang(rig):
+    with Rig(fork=True) as second:
+        values = GROUP | {"engine": "sglang", "restartTogether": True}
+        values["settings"] = {"group-port": free_port()}
+        pods = [Pod(rig, values), Pod(second, values, worker=True)]
+        for pod in pods:
+            pod.rig.install_engine("sglang", ROOT / "tests/fake_sglang/streaming.py")
+            pod.start()
+        assert [pod.supervisor.serving()["engine"] for pod in pods] == ["SGLang"] * 2
+        assert [pod.failing_probes() for pod in pods] == [[], []]
+
+
 def test_the_pods_of_a_group_restart_together_and_the_leader_stays_ready_meanwhile(rig):
     values = GROUP | {"restartTogether": True, "args": [f"--master-port={free_port()}"]}
     with Rig(fork=True) as second:

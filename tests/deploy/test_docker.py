@@ -30,6 +30,10 @@ def test_vllm_gets_the_arguments_and_none_of_our_packages(seen):
     assert "PYTHONPATH" not in seen["launch"]["environ"]
 
 
+def test_the_image_for_sglang_takes_a_whole_command(seen):
+    assert "cannot run sglang: no such program" in seen["without SGLang"]
+
+
 def test_it_recovers_without_zombies_and_stops_with_0(seen):
     assert seen["status"]["restarts"] == 1
     assert seen["zombies"] == []

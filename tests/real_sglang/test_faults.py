@@ -1,5 +1,6 @@
 """The official client, through the faults of a real SGLang."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -79,6 +80,15 @@ def test_a_fault_of_the_scheduler_is_named_and_leaves_nothing(server, blow, kind
     assert cause in fault["root_cause"]
     assert not any(is_alive(process.pid) for process in processes)
     assert not any(file.exists() for file in files)
+
+
+def test_the_dashboard_names_only_metrics_that_sglang_exports(server):
+    server.until(state="serving")
+    customers_of(server)[1].ask()
+    page = http.get(f"http://127.0.0.1:{server.port}/metrics").text
+    dashboard = Path(__file__).parents[2] / "deploy/grafana/dashboards/vllm-supervisor.json"
+    named_there = set(re.findall(r"\bsglang:\w+", dashboard.read_text()))
+    assert set() < named_there <= set(re.findall(r"^sglang:\w+", page, re.M))
 
 
 def test_a_fault_that_only_a_step_cures_is_cured_and_a_wrong_reload_is_refused(real_server):

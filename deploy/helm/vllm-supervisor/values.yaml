@@ -7,13 +7,14 @@ image:
   tag: ""
   pullPolicy: ""
 
-# These three make the command line of `vllm serve`, so a change to them replaces the pods.
+# These four make the command line, so a change to them replaces the pods. The engine is vllm or sglang.
+engine: vllm
 model: Qwen/Qwen3-0.6B
 args: []
 # The supervisor's own routes are at this port plus 1000.
 port: 8000
 
-# vLLM's --config file, such as {max-model-len: 8192}. A `model` here replaces the one above.
+# The engine's --config file, such as {max-model-len: 8192}. A `model` here replaces the one above.
 vllmConfig: {}
 # The supervisor's settings, such as {hang-timeout: 2m, spare: true}. See docs/settings.md.
 settings: {}

@@ -4,6 +4,7 @@
 {{- with index . 0 }}
 {{- $adminPort := include "vllm-supervisor.adminPort" . }}
 {{- $hasOwnFolder := and $role .Values.storage.state.folderPerPod }}
+{{- $isSglang := eq .Values.engine "sglang" }}
 {{- $rolls := or $role (eq .Values.onConfigChange "roll") -}}
 metadata:
   labels:
@@ -47,12 +48,21 @@ spec:
       {{- with .Values.image.pullPolicy }}
       imagePullPolicy: {{ . }}
       {{- end }}
+      {{- if $isSglang }}
+      {{- if get (.Values.vllmConfig | default dict) "model" }}
+      {{- fail "Take model out of vllmConfig. SGLang needs it on the command line, so set the value `model`." }}
+      {{- end }}
+      command: [vllm-supervisor, run, "--", sglang, serve]
+      {{- end }}
       args:
         {{- if not (get (.Values.vllmConfig | default dict) "model") }}
         - {{ required "Set model, or vllmConfig.model." .Values.model | quote }}
         {{- end }}
         - "--port"
         - {{ int .Values.port | quote }}
+        {{- if $isSglang }}
+        - "--host=0.0.0.0"
+        {{- end }}
         {{- if .Values.vllmConfig }}
         - "--config"
         - "/etc/vllm-supervisor/vllm.yaml"
@@ -70,9 +80,9 @@ spec:
         {{- if $role }}
         - "--nnodes=$(LWS_GROUP_SIZE)"
         - "--node-rank=$(LWS_WORKER_INDEX)"
-        - "--master-addr=$(LWS_LEADER_ADDRESS)"
+        - {{ $isSglang | ternary "--dist-init-addr=$(LWS_LEADER_ADDRESS):29501" "--master-addr=$(LWS_LEADER_ADDRESS)" | quote }}
         {{- end }}
-        {{- if eq $role "worker" }}
+        {{- if and (eq $role "worker") (not $isSglang) }}
         - "--headless"
         {{- end }}
       env:
