@@ -47,6 +47,7 @@ def differences(release: Version, files: Mapping[str, str]) -> Iterator[str]:
     claims = {name: (package.has(name), since) for name, since in releases.ADDED.items()}
     claims["PHASE_FLAGS_SINCE"] = package.has(flags.NO_GRAPHS["decode"]), releases.PHASE_FLAGS_SINCE
     claims["CHAT_FROM_IDS_SINCE"] = takes_ids, releases.CHAT_FROM_IDS_SINCE
+    claims["READY_SINCE"] = '"/ready"' in package.source("entrypoints/http"), releases.READY_SINCE
     for name, (is_there, since) in claims.items():
         if is_there != (known >= since):
             yield f"{name} is wrong for this release"

@@ -25,6 +25,7 @@ async def answer_to(site, body, **options):
         return json.loads(data)["choices"], None
     *events, last = (line[6:] for line in data.decode().split("\n") if line.startswith("data: "))
     chunks = list(map(json.loads, events))
+    assert not any("error" in chunk for chunk in chunks), chunks[-1]
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     assert (last, len({chunk["id"] for chunk in chunks})) == ("[DONE]", 1)
     assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["length"]
@@ -87,12 +88,13 @@ async def test_an_awake_standby_takes_over(site):
 
 @pytest.mark.slow
 async def test_a_replica_takes_over(site):
-    with Rig(fork=True) as rig:
-        replica = EngineSite(rig, site.session, site.engine)
-        replica.start()
-        site.start(f"--supervisor-failover={replica.url}").replicas(1)
+    with Rig(fork=True) as second, Rig(fork=True) as third:
+        replicas = [EngineSite(rig, site.session, site.engine) for rig in (second, third)]
+        for replica in replicas:
+            replica.open_gate()
+            replica.start()
+        site.start(f"--supervisor-failover={replicas[0].url},{replicas[1].url}").replicas(2)
         site.keep_down()
-        replica.open_gate()
         await assert_nobody_notices(site, lambda: site.strike(signal.SIGUSR1))
         assert site.requests()["forwarded"] == 3
 

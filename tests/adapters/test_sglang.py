@@ -38,6 +38,15 @@ async def test_a_hang_under_an_unstreamed_request_needs_only_the_hang_timeout(sg
 
 
 @pytest.mark.slow
+async def test_an_engine_in_a_checkpoint_is_left_alone(sglang):
+    supervisor = sglang.start(HANG)
+    (sglang.rig.folder / "checkpoint").touch()
+    sglang.strike(signal.SIGWINCH)
+    supervisor.await_probes(30, "asleep")
+    assert supervisor.status()["last_fault"] is None
+
+
+@pytest.mark.slow
 async def test_the_files_of_a_killed_launch_are_removed(sglang):
     supervisor = sglang.start()
     files = [Path(name) for name in sglang.notes()[0].split()[1:]]

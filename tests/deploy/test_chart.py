@@ -24,7 +24,7 @@ from tests.deploy.chart import (
     render,
     try_to_render,
 )
-from tests.deploy.tools import DEPLOY, run
+from tests.deploy.tools import DEPLOY, ROOT, run
 from tests.harness import SUPERVISOR, free_port, http, wait_for
 from tests.proxy.conftest import Site
 from tests.proxy.crowd import body_of

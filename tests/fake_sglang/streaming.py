@@ -141,6 +141,12 @@ async def ready(request):
     return web.Response(status=200 if state["is_warm"] and not is_slow else 503)
 
 
+@routes.get("/checkpoint/status")
+async def checkpoint(_):
+    is_prepared = (FOLDER / "checkpoint").exists()
+    return web.json_response({"state": "prepared" if is_prepared else "running"})
+
+
 @routes.get("/v1/models")
 async def models(_):
     return web.json_response({"data": [{"id": sys.argv[2], "root": sys.argv[2]}]})

@@ -179,7 +179,8 @@ async def preflight(request):
 @routes.post("/detokenize")
 async def tokenize(request):
     data = await request.content.read()
-    if not data.startswith(b'{"model"'):
+    is_ours = data.startswith((b'{"model"', b'{"tokens"', b'{"messages"'))
+    if not (is_ours or data.endswith(b'"add_special_tokens":false}')):
         return web.json_response({"count": len(data)})
     if (refusal := unknown_model(body := json.loads(data))) is not None:
         return refusal

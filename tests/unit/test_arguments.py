@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.engines.vllm import flags
-from vllm_supervisor.engines.vllm.arguments import Arguments, config_index
+from vllm_supervisor.engines.vllm.arguments import Arguments
+from vllm_supervisor.engines.common.config_file import ConfigFormat
 from vllm_supervisor.engines.vllm.command import VllmCommand
 from vllm_supervisor.engines.vllm.options import split
 from vllm_supervisor.engines.vllm.version import KNOWN, NEWEST, OLDEST
@@ -78,8 +79,9 @@ def test_dash_o_depends_on_the_version(level):
 
 
 def test_only_a_spaced_config_flag_names_a_file():
-    assert config_index(["m", "--config", "a.yaml"]) == 2
-    assert config_index(["m", "--config=a.yaml"]) is config_index(["m", "--config"]) is None
+    paths = ConfigFormat("vLLM", list).paths
+    assert paths(["m", "--config", "a.yaml"]) == ("a.yaml",)
+    assert paths(["m", "--config=a.yaml"]) == paths(["m", "--config"]) == ()
 
 
 def test_removing_a_flag_does_not_feed_the_model_to_a_list():

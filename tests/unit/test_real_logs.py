@@ -105,7 +105,9 @@ SHAPES = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_every_capture_in_every_shape(name, shape, tmp_path):
     (tmp_path / "log").write_bytes(SHAPES[shape](text_of(name)))
-    found = read(*read_log(str(tmp_path / "log"), VLLM_LOGS.line_format)).diagnose()
+    engine, chunks = read_log(str(tmp_path / "log"))
+    assert engine.logs is VLLM_LOGS
+    found = read(*chunks).diagnose()
     verdict, cause, words = EXPECTED[name]
     assert f"{found.kind} {found.phase} {first_action(found, PLAIN_COMMAND, Settings())}" == verdict
     assert cause in (found.root_cause or "")
@@ -119,7 +121,7 @@ def test_gzip_is_recognised_in_a_pipe_that_delivers_one_byte_at_a_time(monkeypat
 
     pipe = io.BufferedReader(SlowPipe(gzip.compress(b"one line\n")))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(pipe))
-    assert b"".join(read_log("-", VLLM_LOGS.line_format)) == b"one line\n"
+    assert b"".join(read_log("-")[1]) == b"one line\n"
 
 
 def test_the_line_number_and_the_facts():

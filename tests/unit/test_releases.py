@@ -39,7 +39,7 @@ def test_a_package_is_read_from_its_source(script):
 
 
 def test_the_check_names_what_has_moved(script):
-    found = list(script.differences((9, 0, 0), script.Package(SOURCES)))
+    found = list(script.differences((9, 0, 0), SOURCES))
     assert "raise NEWEST" in found[0]
     assert "--moe-backend triton is only in the table" in found
     assert "the step triton_moe sets --moe-backend triton, which the package lacks" in found

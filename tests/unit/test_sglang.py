@@ -11,15 +11,19 @@ from vllm_supervisor.core.remedy.history import History
 from vllm_supervisor.core.remedy.plans import Failure, next_changes
 from vllm_supervisor.daemon.invocation import Invocation
 from vllm_supervisor.daemon.spec import prepare
+from vllm_supervisor.engines.openai.fields import CHAT
+from vllm_supervisor.engines.openai.streams.rules import rules_for
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.engines.saved_logs import engine_of
 from vllm_supervisor.engines.sglang.progress import parse_metrics
+from vllm_supervisor.engines.sglang.server import SglangServer
 from vllm_supervisor.logs.reader import LogReader
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Phase
 from vllm_supervisor.model.records import plain_diagnosis
 from vllm_supervisor.model.settings import Settings
+from vllm_supervisor.model.text import redact, without_prompts
 
 AT = "[2026-01-02 03:04:05"
 SETTINGS = (
@@ -60,6 +64,7 @@ def diagnosis(*lines):
         ("uv run sglang serve --model-path m --ssl-certfile c", "SglangAdapter", "https://"),
         ("./start-sglang.sh", "WrappedSglangAdapter", ":30000"),
         ("bash -c 'sglang serve m --port 81'", "WrappedSglangAdapter", ":81"),
+        ("bash -c '. /opt/sglang-env/activate; vllm serve m'", "GenericAdapter", ":8000"),
         ("/opt/sglang/bin/vllm serve m", "VllmAdapter", ":8000"),
     ],
 )
@@ -144,6 +149,44 @@ def test_a_cache_that_is_too_small_never_gets_a_lower_fraction(given, count):
     )
     steps = [change.step for change in next_changes(failure)]
     assert steps == ["fewer_batched_tokens", "smaller_graphs"][:count]
+
+
+def test_the_limits_of_one_attention_rank_are_scaled_to_all():
+    command = command_of("--tp 8 --dp 8 --enable-dp-attention")
+    fault = diagnosis(SETTINGS.replace("8192", "2048"), traceback(OOM))
+    changes = next_changes(Failure(fault, command, Settings(), History()))
+    assert [change.value for change in changes] == [8 * 128, 8 * 1024, 0.85]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sglang serve m --admin-api-key hidden --ssl-keyfile-password=hidden",
+        """sglang serve m --watermark-config '{"key": "hidden"}'""",
+        "bash -c 'sglang serve m --admin-api hidden'",
+        "./start.sh --admin-api-key hidden --ssl-keyfile-password hidden",
+    ],
+)
+def test_no_key_in_the_command_is_shown(line):
+    adapter, command = recognise(argv := shlex.split(line), {})
+    assert "hidden" not in redact(" ".join(argv), adapter.secrets(command, {}))
+
+
+def test_a_logged_request_loses_its_token_ids():
+    assert "7" not in without_prompts("Receive: obj=Input(text=None, input_ids=[7, 7], rid=1)")
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_resumed"),
+    [
+        ({"repetition_penalty": 1.0}, True),
+        ({"repetition_penalty": 1.1}, False),
+        ({"n": 2}, False),
+        ({"input_ids": [1]}, False),
+    ],
+)
+def test_strict_resumes_only_a_chat_that_can_go_on_unchanged(fields, is_resumed):
+    assert (rules_for(CHAT, fields, SglangServer()).obstacle is None) is is_resumed
 
 
 def test_a_failed_library_is_switched_off_first():

@@ -20,7 +20,8 @@ _SECRET_SHAPE = re.compile(
     rf"""
       (?P<url>://) (?: [^/\s@]{{1,200}} | [^/\s@:]{{1,100}}:(?!\d+/)[^\s@]{{1,200}} ) (?=@)
     | (?P<header>\bBearer\ |Authorization['"]?:\ ['"]?Basic\ ) [\w.~+/=-]+
-    | (?P<flag>--(?:api.key|hf.token)\ ) (?!-)\S+ (?:\ (?!-)\S+){{0,20}}
+    | (?P<flag>--(?:(?:admin.)?api.key|hf.token|ssl.keyfile.password)\ )
+      (?!-)\S+ (?:\ (?!-)\S+){{0,20}}
     | (?P<list>{_SECRET_NAME}) \[ [^\]]{{0,1000}} \]
     | (?P<value>{_SECRET_NAME} ['"]?) (?!\[redacted\]) [^\s'"&,}}\]]+
     | \b(?:hf_|sk-)[\w-]{{16,}}
@@ -29,7 +30,7 @@ _SECRET_SHAPE = re.compile(
 )
 # What stands before a prompt or an answer.
 _LABEL = (
-    r"\b(?:(?:\w*[Pp]rompts?|\w*token_ids|(?:\w*_)?text|messages|content|input(?:s|_value)?"
+    r"\b(?:(?:\w*[Pp]rompts?|\w*token_ids|(?:in|out)put_ids|(?:\w*_)?text|messages|content|input(?:s|_value)?"
     r"""|output|body|query)\\?['"]?(?:=| = |: ?)|[Pp]rompt (?=['"]))"""
 )
 _STRING = r"""(?<![\w\\])b?(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")(?!\w)"""

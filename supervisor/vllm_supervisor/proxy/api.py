@@ -38,6 +38,10 @@ class Api(Protocol):
     def models(self) -> Mapping[str, Model]:
         """The models that the command will serve, by name."""
 
+    @property
+    def health_route(self) -> str:
+        """The quickest route whose status says whether the engine can take requests."""
+
     def read_models(self, answer: bytes) -> Mapping[str, Model]:
         """Return the models in an answer from /v1/models, by name."""
 

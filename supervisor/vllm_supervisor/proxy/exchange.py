@@ -307,11 +307,13 @@ class Exchange:
         """Return only if the engine is alive, so that the error is this request's own."""
         if self._pending.replica:
             self._leave_replica(was_taken=True)
-        link = self._link
+        link, route = self._link, self._context.api.health_route
         self._dispatcher.note_error(self._pending, self._clock())
         for pause in (0, wait) if wait else (0,):
             await (within(pause, link.closed.wait()) if pause else asyncio.sleep(0))
-            if not self._is_lost and await first_of(link.upstream.is_dead(), link.closed.wait()):
+            if not self._is_lost and await first_of(
+                link.upstream.is_dead(route), link.closed.wait()
+            ):
                 link.engine.probe_now()
                 if not self._is_lost:
                     await within(_CONFIRMATION_TIMEOUT, link.closed.wait())

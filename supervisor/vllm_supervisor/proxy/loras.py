@@ -59,7 +59,7 @@ async def restore(
     for name in loras.names:
         if changes := loras.begin_restore(name):
             for change in changes:
-                answer = await within(timeout, _repeat(context.links[slot].upstream, change, key))
+                answer = await within(timeout, _repeat(context, slot, change, key))
                 status, message = answer or (504, f"it did not answer in {duration(timeout)}")
                 loras.note_answer(change, status, message)
             loras.end_restore(name)
@@ -85,8 +85,10 @@ async def _copy_to_standby(context: ProxyContext, change: LoraChange, done_on: i
             await asyncio.wait([copying], timeout=_COPY_TIMEOUT)
 
 
-async def _repeat(upstream: Upstream, change: LoraChange, key: str | None) -> tuple[int, str]:
-    headers = CIMultiDict(change.headers)
+async def _repeat(
+    context: ProxyContext, slot: int, change: LoraChange, key: str | None
+) -> tuple[int, str]:
+    upstream, headers = context.links[slot].upstream, CIMultiDict(change.headers)
     if key:
         headers["Authorization"] = f"Bearer {key.strip()}"
     try:
@@ -96,6 +98,6 @@ async def _repeat(upstream: Upstream, change: LoraChange, key: str | None) -> tu
         status, message = 502, "it dropped the connection"
     while status >= 500:  # Only the answer of an engine that lives on says anything of the adapter.
         await asyncio.sleep(TIME_TO_DIE)
-        if not await upstream.is_dead():
+        if not await upstream.is_dead(context.api.health_route):
             break
     return status, message

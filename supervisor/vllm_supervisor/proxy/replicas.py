@@ -160,11 +160,12 @@ class Replicas:
         self._tell_dispatcher()
 
     async def _examine(self, peer: _Peer) -> None:
-        status, headers, _ = await self._get(peer.upstream, "/health")
+        route = self._context.api.health_route
+        status, headers, _ = await self._get(peer.upstream, route)
         before, peer.identity, peer.silences = peer.identity, headers.get(IDENTITY_HEADER), 0
         if status != 200 or self._is_ourselves(peer):
             peer.description = None
-            raise _NotUsableError(f"its /health answers {status}")
+            raise _NotUsableError(f"its {route} answers {status}")
         if peer.identity != before or self._is_due(peer.description):
             peer.description = peer.description if peer.identity == before else None
             peer.description = await self._describe(peer.upstream)

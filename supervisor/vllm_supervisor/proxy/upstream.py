@@ -138,18 +138,18 @@ class Upstream:
             if owners is None or owner in owners:
                 reply.close()
 
-    async def is_dead(self) -> bool:
+    async def is_dead(self, health_route: str) -> bool:
         """A crash breaks all requests at once, so those that ask together share one check."""
         asked_at = self._clock()
         async with self._health_check:
             if self._health_asked_at < asked_at:
                 now = self._clock()
-                self._was_dead, self._health_asked_at = await self._ask_health(), now
+                self._was_dead, self._health_asked_at = await self._ask_health(health_route), now
             return self._was_dead
 
-    async def _ask_health(self) -> bool:
+    async def _ask_health(self, route: str) -> bool:
         try:
-            async with self.session.get(self.url("/health"), timeout=_HEALTH_TIMEOUT) as reply:
+            async with self.session.get(self.url(route), timeout=_HEALTH_TIMEOUT) as reply:
                 return reply.status == 503
         except asyncio.TimeoutError:  # The engine is only busy.
             return False

@@ -9,6 +9,7 @@ import itertools
 import os
 import sys
 import time
+import traceback
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -16,13 +17,14 @@ FOLDER = Path(os.environ["FAULTS"])
 STEPS = itertools.count(1)
 
 
-def strike(scheduler):
+def strike():
     while (FOLDER / "slow-start").exists():
         time.sleep(0.1)
     if (once := FOLDER / "raise-once").exists() and (message := once.read_text()):
         once.unlink()
         raise RuntimeError(message)
-    if (FOLDER / "needs-sync").exists() and scheduler.enable_overlap and next(STEPS) % 10 == 0:
+    overlaps = any(frame.name == "event_loop_overlap" for frame in traceback.extract_stack())
+    if (FOLDER / "needs-sync").exists() and overlaps and next(STEPS) % 10 == 0:
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
@@ -39,7 +41,7 @@ class Finder:
             run_batch = module.Scheduler.run_batch
 
             def faulty(scheduler, *args, **options):
-                strike(scheduler)
+                strike()
                 return run_batch(scheduler, *args, **options)
 
             module.Scheduler.run_batch = faulty

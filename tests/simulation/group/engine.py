@@ -17,6 +17,7 @@ class Part:
     others: list = field(default_factory=list)
     is_ready: bool = False
     is_frozen: bool = False
+    has_frozen: bool = False
     fault: FaultKind | None = None
     exited: asyncio.Event = field(default_factory=asyncio.Event)
 

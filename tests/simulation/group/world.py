@@ -85,7 +85,7 @@ class GroupWorld:
         own = {
             p.rank
             for p in parts
-            if p.is_frozen or p.fault not in {None, FaultKind.COLLECTIVE_FAILURE}
+            if p.has_frozen or p.fault not in {None, FaultKind.COLLECTIVE_FAILURE}
         }
         if own and fault.kind is not FaultKind.NODE_LOST and "node" in fault.facts:
             self.require(fault.facts["node"] in own, f"{fault.root_cause}, but {own} failed")
@@ -142,7 +142,7 @@ class GroupWorld:
         elif trouble.what == "crash" and node.part:
             node.part.fail(FaultKind.ENGINE_CRASH)
         elif trouble.what == "freeze" and node.part:
-            node.part.is_frozen = True
+            node.part.is_frozen = node.part.has_frozen = True
             later(trouble.lasts, setattr, node.part, "is_frozen", False)
         elif trouble.what == "kill supervisor":
             self._replace(node, 0.1)

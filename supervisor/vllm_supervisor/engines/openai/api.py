@@ -23,6 +23,10 @@ class OpenAiApi:
     server: Server
     models: Mapping[str, Model]
 
+    @property
+    def health_route(self) -> str:
+        return "/health"
+
     def read_models(self, answer: bytes) -> Mapping[str, Model]:
         return {
             str(card.get("id")): Model(card.get("root"), count_in(card, "max_model_len"))

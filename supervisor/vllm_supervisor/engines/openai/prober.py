@@ -17,6 +17,8 @@ from vllm_supervisor.util.waiting import within
 _RETRY_REJECTED_AFTER = 60.0
 _QUICK_SCRAPE = 2.0
 _TOO_BUSY = {502, 503, 504}
+_CHECKPOINT_STATUS = "/checkpoint/status"
+_CHECKPOINT_PAUSES = ("preparing", "prepared", "restoring")
 
 
 class Route(NamedTuple):
@@ -67,6 +69,10 @@ class OpenAiProber(ABC):
         self._missing: set[str] = set()
         self._rejected_until = 0.0
         self._refuses_greedy = False
+        self._last_probe_passed = False
+        self._is_paused = False
+        """True if the engine was scaling or in a checkpoint when it last answered."""
+        self._checkpoint_failed = False
         self._engines: list[str] = []
         self._removed: dict[str, EngineSample] = {}
         """The last figures of engines that were scaled away. They stay in /metrics."""
@@ -82,13 +88,17 @@ class OpenAiProber(ABC):
         return self._engines[self._turn] if len(self._engines) > 1 else None
 
     async def probe(self) -> ProbeResult:
-        return await self._why_not_to_ask() or await self._exercise()
+        # A running engine answers /checkpoint/status with 503, which would count among its errors.
+        in_doubt, self._last_probe_passed = not self._last_probe_passed, False
+        outcome = await self._why_not_to_ask(in_doubt) or await self._exercise()
+        self._last_probe_passed = outcome is ProbeResult.PASSED
+        return outcome
 
     async def greedy_answer(self) -> str | None:
         route = self.route
         if route is None or route not in _GENERATING or self._refuses_greedy:
             return None
-        if await self._why_not_to_ask():
+        if await self._why_not_to_ask(in_doubt=False):
             return None
         reply = await self._send(_GREEDY[_GENERATING.index(route)])
         self._refuses_greedy = reply.status == 400 and "temperature" in str(reply.json())
@@ -119,7 +129,7 @@ class OpenAiProber(ABC):
     async def _read_progress(self) -> Sample | None: ...
 
     @abstractmethod
-    async def _why_not_to_ask(self) -> ProbeResult | None:
+    async def _why_not_to_ask(self, in_doubt: bool) -> ProbeResult | None:
         """Return the outcome of a probe if no request may be sent now."""
 
     @abstractmethod
@@ -150,6 +160,35 @@ class OpenAiProber(ABC):
         if asyncio.get_running_loop().time() < self._rejected_until:
             return await self._shallow()
         return await self._discover()
+
+    async def _check_pause(self) -> ProbeResult | None:
+        """Ask about a checkpoint, during which the engine takes no request."""
+        if _CHECKPOINT_STATUS in self._missing and not self._is_paused:
+            return None
+        timeout = self.timeout / 4  # The outcome must come well before the hang timeout.
+        reply = await self._client.request(_CHECKPOINT_STATUS, timeout)
+        if reply.refused:
+            return ProbeResult.REFUSED
+        if not reply.status:  # It cannot answer while a checkpoint is captured or restored.
+            return ProbeResult.ASLEEP if self._is_paused else None
+        if is_rejection(reply):
+            self._missing.add(_CHECKPOINT_STATUS)
+        state = reply.json().get("state")
+        self._checkpoint_failed = state == "failed"
+        if state in _CHECKPOINT_PAUSES or self._says_paused(reply):
+            return await self._note_pause()
+        if self._is_paused:
+            self._is_paused, self._removed = False, {}
+            await self._count_engines()
+        return None
+
+    async def _note_pause(self) -> ProbeResult:
+        self._is_paused = True
+        return await within(self.timeout / 4, self.check_health()) or ProbeResult.ASLEEP
+
+    def _says_paused(self, reply: Reply) -> bool:
+        """True if this is the answer that the engine gives on every route while it pauses."""
+        return False
 
     async def _discover(self) -> ProbeResult:
         models = await self._client.request("/v1/models", self.timeout)

@@ -42,6 +42,10 @@ class Server(ABC):
     """If False, a chat is continued from its text, which is tokenised again."""
     keeps_back_text: ClassVar[bool]
     """True if a request's stop strings make the text of a stream lag behind its token ids."""
+    finishes_choices_together: ClassVar[bool] = False
+    """True if a chat's stream does not show that one choice has ended until all have."""
+    options_in_text: ClassVar[Fields] = {}
+    """A chat needs these fields to go on after its reasoning."""
     detokenize_options: ClassVar[Fields]
     """These fields make /detokenize spell special tokens too."""
     detokenized_field: ClassVar[str]
@@ -73,8 +77,8 @@ class Server(ABC):
         """True if the engine can continue an assistant's message at the end of this request."""
 
     @abstractmethod
-    def chat_from_ids(self, ids: Sequence[int], is_in_text: bool) -> Fields:
-        """Return the fields that give a chat its prompt. `is_in_text` is False in reasoning."""
+    def chat_from_ids(self, ids: Sequence[int]) -> Fields:
+        """Return the fields that give a chat its prompt."""
 
     def length_limit(self, asked: int | None, prompt_tokens: int) -> int | None:
         """Return how many tokens the whole answer may have, unless only the context limits it."""

@@ -1,5 +1,6 @@
 """The adapters for SGLang: one for a command whose flags we can see, and one for any other."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -32,6 +33,8 @@ _FOOTPRINT = Footprint("sglang::", tuple(CACHES), home_caches=(".cache/sglang",)
 _NO_DELAYS = MappingProxyType(
     {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
 )
+_STARTS_SGLANG = re.compile(r"\bsglang\s+serve\b|\bsglang\.launch_server")
+_HIDDEN_FLAGS = (*flags.SECRETS, *flags.MAY_HOLD_SECRETS)
 _SAFETENSORS_LOADERS = {None, "auto", "safetensors", "fastsafetensors", "runai_streamer"}
 # If a site rule changed one of these, the probes would no longer reach the engine.
 _FIXED_FLAGS = {flags.HOST, flags.PORT, flags.GRPC_MODE, *flags.SECRETS, *flags.TLS}
@@ -75,10 +78,10 @@ class SglangAdapter(Adapter[SglangCommand]):
 
     def secrets(self, command: SglangCommand, environ: Environ) -> frozenset[str]:
         in_variables = secrets_in(environ) + secrets_in(command.environ_over({}))
-        return frozenset(command.arguments.every_value(*flags.SECRETS) + in_variables)
+        return frozenset(command.arguments.every_value(*_HIDDEN_FLAGS) + in_variables)
 
     def secrets_in_flags(self, words: Sequence[str]) -> Collection[str]:
-        return Arguments(tuple(words)).every_value(*flags.SECRETS)
+        return Arguments(tuple(words)).every_value(*_HIDDEN_FLAGS)
 
     def identity(self, command: SglangCommand) -> str:
         public = command.arguments.without(*flags.SECRETS)
@@ -160,8 +163,13 @@ class WrappedSglangAdapter(GenericAdapter):
     default_address = _ADDRESS
 
     def recognise(self, argv: Sequence[str], environ: Environ) -> GenericCommand | None:
-        names_sglang = any(LAUNCHER.name in word for word in argv[:3])
-        return GenericCommand(tuple(argv)) if names_sglang else None
+        start = " ".join(argv[:3])
+        is_sglang = _STARTS_SGLANG.search(start) or ("sglang" in start and "vllm" not in start)
+        return GenericCommand(tuple(argv)) if is_sglang else None
+
+    def secrets(self, command: GenericCommand, environ: Environ) -> frozenset[str]:
+        given = Arguments(command.hints.words).every_value(*flags.SECRETS)
+        return super().secrets(command, environ).union(given)
 
     def prober(self, client: Client, target: Target, timeout: float) -> SglangProber:
         return SglangProber(client, target, timeout)

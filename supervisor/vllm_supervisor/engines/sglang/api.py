@@ -1,10 +1,13 @@
 """Describes SGLang's HTTP API to the proxy, and moves SGLang behind the proxy."""
 
+from dataclasses import dataclass
+
 from vllm_supervisor.engines.adapter import Environ, ProxySupport
 from vllm_supervisor.engines.openai.api import TRUSTED_PROXIES, OpenAiApi
 from vllm_supervisor.engines.sglang import flags
 from vllm_supervisor.engines.sglang.command import HAS_RECIPE, SglangCommand
-from vllm_supervisor.engines.sglang.server import SglangServer
+from vllm_supervisor.engines.sglang.releases import READY_SINCE
+from vllm_supervisor.engines.sglang.server import READY, SglangServer
 from vllm_supervisor.logs.facts import Facts
 from vllm_supervisor.model.settings import Settings
 from vllm_supervisor.model.target import Target
@@ -19,7 +22,15 @@ _OBSTACLES = {
 }
 
 
+@dataclass(frozen=True)
 class SglangApi(OpenAiApi):
+    server: SglangServer
+
+    @property
+    def health_route(self) -> str:
+        """Its /health takes a second, and after a slow step it leaves the server not ready."""
+        return READY if self.server.version >= READY_SINCE else super().health_route
+
     def needs_key(self, method: str, path: str) -> bool:
         return method != "OPTIONS" and not self._route(path).startswith(_OPEN_ROUTES)
 
@@ -78,6 +89,9 @@ class SglangProxySupport(ProxySupport[SglangCommand]):
             is_complete=settings.resume == "complete",
             has_default_penalty="default_penalty" in facts,
             version=arguments.version,
+            has_named_template=not (arguments.text(flags.CHAT_TEMPLATE) or ".jinja").endswith(
+                ".jinja"
+            ),
         )
         return SglangApi(
             tuple(filter(None, (key, admin_key))) if key else (),

@@ -24,6 +24,7 @@ HTTP2 = _flag("--enable-http2")
 GRPC_MODE = _flag("--grpc-mode")
 GRPC_PORT = _flag("--grpc-port")
 DISAGGREGATION_MODE = _flag("--disaggregation-mode")
+CHAT_TEMPLATE = _flag("--chat-template")
 MODEL_TYPE = _flag("--model-type")
 
 # Which checkpoint it loads, and whether as config.json says.
@@ -47,6 +48,7 @@ TP_SIZE = _flag("--tp-size", "--tensor-parallel-size")
 PP_SIZE = _flag("--pp-size", "--pipeline-parallel-size")
 DP_SIZE = _flag("--dp-size", "--data-parallel-size")
 DP_ATTENTION = _flag("--enable-dp-attention")
+ATTENTION_DP_SIZE = _flag("--attn-dp-size", "--attention-data-parallel-size")
 FIRST_DEVICE = _flag("--base-gpu-id")
 DEVICE_STEP = _flag("--gpu-id-step")
 
@@ -82,6 +84,12 @@ NO_FUSED_ALL_REDUCE = _flag("--enforce-disable-flashinfer-allreduce-fusion")
 SYMMETRIC_MEMORY = (_flag("--enable-symm-mem"), _flag("--enable-torch-symm-mem"))
 
 SECRETS = (API_KEY, ADMIN_API_KEY, SSL_KEY_PASSWORD)
+# These hold a key among other settings. Other flags begin alike, so only the full name counts.
+MAY_HOLD_SECRETS = (
+    "--watermark-config",
+    "--hicache-storage-backend-extra-config",
+    "--unified-cache-external-linker-config",
+)
 TLS = (SSL_CERTFILE, SSL_KEYFILE, SSL_CA_CERTS, SSL_REFRESH)
 
 

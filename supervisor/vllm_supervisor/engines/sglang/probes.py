@@ -6,12 +6,13 @@ A failed /health also makes SGLang report itself as not ready, so it is asked on
 
 from vllm_supervisor.engines.openai.prober import HEALTH_GENERATE, OpenAiProber
 from vllm_supervisor.engines.sglang.progress import parse_loads, parse_metrics
+from vllm_supervisor.engines.sglang.server import READY
 from vllm_supervisor.health.core.progress import Sample
 from vllm_supervisor.model.names import ProbeResult
 from vllm_supervisor.model.target import Target
 from vllm_supervisor.util.client import Client, Reply
 
-_READY, _METRICS, _LOADS = "/ready", "/metrics", "/v1/loads"
+_METRICS, _LOADS = "/metrics", "/v1/loads"
 
 
 class SglangProber(OpenAiProber):
@@ -21,7 +22,7 @@ class SglangProber(OpenAiProber):
 
     async def check_health(self) -> ProbeResult | None:
         """When a child fails, SGLang ends itself. So only a closed port shows its death."""
-        reply = await self._client.request(_READY, self.timeout)
+        reply = await self._client.request(READY, self.timeout)
         return ProbeResult.REFUSED if reply.refused else None
 
     async def is_loop_alive(self) -> bool:
@@ -38,15 +39,17 @@ class SglangProber(OpenAiProber):
         loads = await self._get_optional(_LOADS)
         return parse_loads(loads.json()) if loads else None
 
-    async def _why_not_to_ask(self) -> ProbeResult | None:
+    async def _why_not_to_ask(self, in_doubt: bool) -> ProbeResult | None:
         if self._has_warmed_up:
-            return None
-        reply = await self._get_optional(_READY) or await self._health()
+            return await self._check_pause() if in_doubt or self._is_paused else None
+        reply = await self._get_optional(READY) or await self._health()
         self.has_answered |= bool(reply.status)
-        if reply.refused:
-            return ProbeResult.REFUSED
-        self._has_warmed_up = reply.status not in {0, 503}
-        return None if self._has_warmed_up else ProbeResult.UNANSWERED
+        if reply.status == 503:  # It may also have gone straight into a checkpoint.
+            return await self._check_pause() or ProbeResult.UNANSWERED
+        if not reply.status:
+            return ProbeResult.REFUSED if reply.refused else ProbeResult.UNANSWERED
+        self._has_warmed_up = True
+        return None
 
     async def _shallow(self) -> ProbeResult:
         reply = await self._health()

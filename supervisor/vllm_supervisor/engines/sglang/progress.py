@@ -13,11 +13,15 @@ _TOKENS = "sglang:realtime_tokens_total"
 _CACHE_USAGE = "sglang:token_usage"
 _RUNNING, _WAITING = "sglang:num_running_reqs", "sglang:num_queue_reqs"
 _WANTED = MetricNames(_TOKENS, _CACHE_USAGE, _RUNNING, _WAITING)
+_OF_ENDED_REQUESTS = MetricNames("sglang:generation_tokens_total", _CACHE_USAGE)
 _MOVE_WITH_WORK = ("num_used_tokens", "total_prefill_uncached_tokens", "decode_moments")
 
 
 def parse_metrics(page: str) -> Sample | None:
     """Return None if the page has none of SGLang's figures."""
+    if _TOKENS not in page:  # This is so before 0.5.7.
+        figures = tuple(series.value for series in _OF_ENDED_REQUESTS.series_in(page))
+        return Sample({"": EngineSample(figures)}, has_stats=False) if figures else None
     ranks: defaultdict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for series in _WANTED.series_in(page):
         name = series.labels.get("mode", "") if series.name == _TOKENS else series.name

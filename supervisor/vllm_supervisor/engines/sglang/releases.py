@@ -9,6 +9,8 @@ PHASE_FLAGS_SINCE: Version = (0, 5, 14)
 """Decode and prefill graphs have flags of their own."""
 CHAT_FROM_IDS_SINCE: Version = (0, 5, 13)
 """A chat takes `input_ids`, and /tokenize takes a chat."""
+READY_SINCE: Version = (0, 5, 20)
+"""There is a route /ready."""
 
 # Every known release has the other flags and variables that steps set.
 ADDED: dict[str, Version] = {

@@ -9,8 +9,9 @@ from vllm_supervisor.engines.openai.fields import CHAT, COMPLETIONS, MESSAGES, R
 from vllm_supervisor.engines.openai.server import Features, Routes, Server
 from vllm_supervisor.engines.sglang.releases import CHAT_FROM_IDS_SINCE, KNOWN
 
+READY = "/ready"
 _ROUTES = Routes(
-    health={"/health", "/health_generate", "/ready", "/ping"},
+    health={"/health", "/health_generate", READY, "/ping"},
     look_ups={
         *(("GET", path) for path in ("/v1/models", "/model_info", "/get_model_info", "/api/tags")),
         *(("POST", f"{v1}/{name}") for v1 in ("", "/v1") for name in ("tokenize", "detokenize")),
@@ -52,10 +53,14 @@ class SglangServer(Server):
     request_id_field = "rid"
     streams_chat_ids = False
     keeps_back_text = False
+    finishes_choices_together = True
+    # A reasoning parser starts afresh, and could take the rest of the text for reasoning.
+    options_in_text: ClassVar[Fields] = {"separate_reasoning": False}
     detokenize_options: ClassVar[Fields] = {"skip_special_tokens": False}
     detokenized_field = "text"
 
     version: Version = KNOWN.newest
+    has_named_template: bool = False
 
     @property
     def why_never_resumed(self) -> str | None:
@@ -64,7 +69,8 @@ class SglangServer(Server):
 
     @property
     def why_no_chat_ids(self) -> str | None:
-        return None
+        why = "a chat that is given as token ids would lose the stop strings of its template"
+        return why if self.has_named_template else None
 
     @property
     def null_length_is_default(self) -> bool:
@@ -73,6 +79,5 @@ class SglangServer(Server):
     def takes_final_message(self, route: str, fields: Fields) -> bool:
         return True
 
-    def chat_from_ids(self, ids: Sequence[int], is_in_text: bool) -> Fields:
-        """A reasoning parser starts afresh, and would take the rest of the text for reasoning."""
-        return {"input_ids": ids, **({"separate_reasoning": False} if is_in_text else {})}
+    def chat_from_ids(self, ids: Sequence[int]) -> Fields:
+        return {"input_ids": ids}

@@ -53,6 +53,13 @@ class Situation(NamedTuple):
         given = self.arguments.fraction(flags.MEMORY_FRACTION)
         return given or self.reported("mem_fraction_static")
 
+    @property
+    def attention_ranks(self) -> int:
+        """SGLang divides the batch limits among these ranks, and logs the share of one."""
+        arguments = self.arguments
+        is_on = arguments.has(flags.DP_ATTENTION)
+        return arguments.number(flags.DP_SIZE if is_on else flags.ATTENTION_DP_SIZE) or 1
+
     def reported(self, fact: str) -> float | None:
         """Return a number that SGLang gave in its log. Its defaults depend on the device."""
         value = self.fault.facts.get(fact)
@@ -97,19 +104,21 @@ def _no_speculation(arguments: Arguments, _: Value) -> Arguments:
 
 def _fewer_sequences(situation: Situation) -> int | None:
     """The limit also becomes the size of the largest graph, so it must stay below that size."""
-    given = situation.arguments.number(flags.RUNNING_REQUESTS)
-    running = given or situation.reported("max_running_requests")
-    if given or not situation.has_graphs:
-        return int(running or 0) // 2
-    return int(min(running, cap) if (cap := situation.graph_cap) and running else cap or 0) // 2
+    ranks = situation.attention_ranks
+    cap = situation.graph_cap if situation.has_graphs else None
+    known = filter(None, (situation.reported("max_running_requests"), cap))
+    share = min(known, default=0) if cap or not situation.has_graphs else 0
+    running = situation.arguments.number(flags.RUNNING_REQUESTS) or share * ranks
+    return int(running // ranks // 2 * ranks)
 
 
 def _fewer_batched_tokens(situation: Situation) -> int | None:
-    arguments = situation.arguments
-    tokens = arguments.number(flags.CHUNK_SIZE) or situation.reported("chunked_prefill_size") or 0
+    arguments, ranks = situation.arguments, situation.attention_ranks
+    given = arguments.number(flags.CHUNK_SIZE)
+    share = given // ranks if given else situation.reported("chunked_prefill_size") or 0
     page = arguments.number(flags.PAGE_SIZE) or situation.reported("page_size") or 1
-    fewer = max(tokens // 2, _FEWEST_BATCHED_TOKENS) // page * page
-    return int(fewer) if fewer < tokens else None
+    fewer = max(share // 2, _FEWEST_BATCHED_TOKENS) // page * page
+    return int(fewer * ranks) if fewer < share else None
 
 
 def _lower_utilization(situation: Situation) -> float | None:

@@ -82,5 +82,5 @@ class VllmServer(Server):
         since = CHAT_FROM_IDS_SINCE if fields.get("tools") else UNFINISHED_RESPONSE_SINCE
         return not self.is_gpt_oss and (route != RESPONSES or self.version >= since)
 
-    def chat_from_ids(self, ids: Sequence[int], is_in_text: bool) -> Fields:
+    def chat_from_ids(self, ids: Sequence[int]) -> Fields:
         return {"kv_transfer_params": {"prompt_token_ids": ids}}

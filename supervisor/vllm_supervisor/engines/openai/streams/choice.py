@@ -195,7 +195,7 @@ class Choice:
 
     def _note_shown_tokens(self, ids: range, shows_tokens: bool, logprobs: Fields | None) -> None:
         self._shown_chunks, self._shown_ids, self._shows_tokens = self.chunks, ids, shows_tokens
-        if logprobs and (offsets := logprobs.get("text_offset")):
+        if logprobs and (offsets := logprobs.get("text_offset")) and offsets[-1] >= 0:
             self._next_offset = offsets[-1] + len(logprobs["tokens"][-1])
 
     def _shift_offsets(self, logprobs: Fields) -> None:

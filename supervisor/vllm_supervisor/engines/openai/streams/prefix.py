@@ -155,6 +155,8 @@ async def prefix_of(shown: Shown, rules: Rules, stops: Stops, engine: Engine) ->
 
 def continued_chat(fields: Fields, prompt: Sequence[int], prefix: Prefix, server: Server) -> Fields:
     """Return the chat request that goes on after the prefix. Its limits are not yet lowered."""
+    if prefix.ids and prefix.seam and prefix.seam.kind is Kind.TEXT:
+        fields = fields | server.options_in_text
     if message := prefix.message:
         *messages, last = fields["messages"]
         if fields.get("continue_final_message"):  # The client has begun the answer itself.
@@ -170,8 +172,7 @@ def continued_chat(fields: Fields, prompt: Sequence[int], prefix: Prefix, server
         options = {"continue_final_message": True, "add_generation_prompt": False}
         return fields | options | {"messages": messages}
     if prefix.ids:
-        is_in_text = prefix.seam is not None and prefix.seam.kind is Kind.TEXT
-        return fields | server.chat_from_ids([*prompt, *prefix.ids], is_in_text)
+        return fields | server.chat_from_ids([*prompt, *prefix.ids])
     return fields
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from vllm_supervisor.engines.openai.fields import (
+    CHAT,
     COMPLETIONS,
     MESSAGES,
     RESPONSES,
@@ -16,6 +17,7 @@ from vllm_supervisor.engines.openai.fields import (
 from vllm_supervisor.engines.openai.server import Server
 from vllm_supervisor.engines.openai.streams.shown import Kind, Shown
 
+_WITHOUT_EFFECT = {"repetition_penalty": 1}
 _COUNTS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n", "seed")
 
 
@@ -76,7 +78,10 @@ def rules_for(route: str, fields: Fields, server: Server) -> Rules:
 
 
 def _first_used(features: Mapping[str, tuple[str, ...]], fields: Fields) -> str | None:
-    return next((what for what, names in features.items() if any(map(fields.get, names))), None)
+    def is_used(name: str) -> bool:
+        return bool(fields.get(name)) and fields[name] != _WITHOUT_EFFECT.get(name)
+
+    return next((what for what, names in features.items() if any(map(is_used, names))), None)
 
 
 def _never_resumed(fields: Fields, server: Server) -> str | None:
@@ -92,6 +97,8 @@ def _approximate(route: str, fields: Fields, server: Server) -> str | None:
         return "a seed"
     if route == RESPONSES and stops_of(fields):
         return "stop strings in a response"
+    if route == CHAT and server.finishes_choices_together and (fields.get("n") or 1) > 1:
+        return "several choices, of which one may have ended unseen"
     if server.has_default_penalty:
         return "a penalty from the server's generation config"
     return _first_used(server.features.approximate, fields)

@@ -12,7 +12,7 @@ from vllm_supervisor.logs.records import CLOCK, LineFormat
 from vllm_supervisor.model.names import StartupPhase
 
 _RANK = r" [A-Z_]{2,10}\d{1,8}"
-_HEADER = rf"\[(?:\d{{4}}-\d\d-\d\d {CLOCK}(?:{_RANK}){{0,8}}|{CLOCK}(?:{_RANK}){{1,8}})\]"
+_HEADER = rf"\[(?:(?:\d{{4}}-)?\d\d-\d\d {CLOCK}(?:{_RANK}){{0,8}}|{CLOCK}(?:{_RANK}){{1,8}})\]"
 _ARGUMENTS = r"server_args=(?:\{|ServerArgs)"
 _READY = "The server is fired up"
 _STARTUP_PHASES = {
