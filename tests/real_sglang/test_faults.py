@@ -132,6 +132,7 @@ def test_an_awake_standby_takes_over(real_server):
 def test_two_nodes_restart_together_and_the_failed_one_is_named(real_server):
     flags = *PROXY, "--nnodes=2", "--pp-size=2", f"--dist-init-addr=127.0.0.1:{free_port()}"
     environ = {"VLLM_SUPERVISOR_GROUP_SECRET": "the secret of two nodes"}
+    environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
     with (
         real_server(*flags, "--node-rank=1", **environ) as follower,
         real_server(*flags, **environ) as leader,

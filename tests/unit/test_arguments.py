@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_supervisor.engines.common.config_file import ConfigFormat
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.engines.vllm.arguments import Arguments
-from vllm_supervisor.engines.common.config_file import ConfigFormat
 from vllm_supervisor.engines.vllm.command import VllmCommand
 from vllm_supervisor.engines.vllm.options import split
 from vllm_supervisor.engines.vllm.version import KNOWN, NEWEST, OLDEST
