@@ -31,12 +31,12 @@ def real_server(sglang_python, tmp_path_factory):
     """The folder `faults` is on the engine's path, so its `sitecustomize.py` can inject faults."""
 
     @contextmanager
-    def start(*words, **environ):
+    def start(*words, model=MODEL, **environ):
         folder, port = tmp_path_factory.mktemp("real"), free_port()
         ours = [word for word in words if word.startswith("--supervisor-")]
         theirs = [word for word in words if word not in ours]
         faults = f"PYTHONPATH={Path(__file__).with_name('faults')}"
-        argv = [SUPERVISOR, "run", *ours, "--", "env", faults, "sglang", "serve", MODEL]
+        argv = [SUPERVISOR, "run", *ours, "--", "env", faults, "sglang", "serve", model]
         argv += [f"--port={port}", *FLAGS, *theirs]
         environ |= {"VLLM_SUPERVISOR_STATE_DIR": str(folder / "state"), "TMPDIR": str(folder)}
         environ = {**os.environ, **ON_A_CPU, "FAULTS": str(folder), **environ}

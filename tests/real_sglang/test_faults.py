@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 
 from tests.harness import free_port, http, is_alive, wait_for
+from tests.real_vllm import two_nodes
 from tests.real_vllm.test_proxy import Customer
 
 KEY = {"Authorization": "Bearer a-key-for-tests"}
 PROXY = ("--supervisor-proxy", "--supervisor-hang-timeout=20")
 
 
-def customers_of(server):
-    customers = [Customer(f"http://127.0.0.1:{server.port}/v1", number) for number in range(8)]
+def customers_of(server, numbers=range(8)):
+    customers = [Customer(f"http://127.0.0.1:{server.port}/v1", n) for n in numbers]
     for customer in customers:
         customer.wants_ids &= not customer.is_chat  # SGLang refuses them in a streamed chat.
     return customers
@@ -31,12 +32,12 @@ def files_of(server):
     return files + [path for path in server.folder.glob("tmp*") if path.is_socket()]
 
 
-def assert_nobody_notices(server, blow):
+def assert_nobody_notices(server, blow, numbers=range(8)):
     def detokenize(ids):
         url = f"http://127.0.0.1:{server.port}/detokenize"
         return http.post(url, json={"tokens": ids}, headers=KEY).json()["text"]
 
-    customers = customers_of(server)
+    customers = customers_of(server, numbers)
     with ThreadPoolExecutor(8) as pool:
         asked = [pool.submit(customer.ask) for customer in customers]
         wait_for(lambda: all(len(c.chunks) > 12 for c in customers if c.streams), 200)
@@ -44,7 +45,8 @@ def assert_nobody_notices(server, blow):
     assert [future.exception() for future in asked] == [None] * 8
     for customer in customers:
         customer.assert_has_one_whole_answer(detokenize)
-    assert len({(c.is_chat, c.chunks[-1]["usage"]["prompt_tokens"]) for c in customers}) == 2
+    prompts = {(c.is_chat, c.chunks[-1]["usage"]["prompt_tokens"]) for c in customers}
+    assert len(prompts) == len(dict(prompts))
     return server.status()["last_fault"]
 
 
@@ -130,14 +132,15 @@ def test_an_awake_standby_takes_over(real_server):
 
 
 def test_two_nodes_restart_together_and_the_failed_one_is_named(real_server):
-    flags = *PROXY, "--nnodes=2", "--pp-size=2", f"--dist-init-addr=127.0.0.1:{free_port()}"
+    flags = *PROXY, "--nnodes=2", "--tp-size=2", f"--dist-init-addr=127.0.0.1:{free_port()}"
     environ = {"VLLM_SUPERVISOR_GROUP_SECRET": "the secret of two nodes"}
     environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
+    model = two_nodes.MODELS["tensor"]  # It has no chat template, so clients ask for completions.
     with (
-        real_server(*flags, "--node-rank=1", **environ) as follower,
-        real_server(*flags, **environ) as leader,
+        real_server(*flags, "--node-rank=1", model=model, **environ) as follower,
+        real_server(*flags, model=model, **environ) as leader,
     ):
         follower.serving()
-        fault = assert_nobody_notices(leader, scheduler_of(follower).kill)
+        fault = assert_nobody_notices(leader, scheduler_of(follower).kill, (1, 3, 5, 7) * 2)
         assert fault["root_cause"].startswith("node 1 (")
         follower.serving(restarts=1)
