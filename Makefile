@@ -112,7 +112,6 @@ $(CPU_INSTALLED): scripts/install_cpu_vllm.py
 $(SGLANG_INSTALLED): scripts/install_cpu_sglang.py
 	$(PYTHON) scripts/install_cpu_sglang.py $(SGLANG_VENV)
 	$(SGLANG_VENV)/bin/python scripts/download_model.py $(SMALL_MODEL)
-	$(SGLANG_VENV)/bin/python scripts/download_model.py distilbert/distilgpt2
 	touch $@
 
 .venv-demo/.installed: pyproject.toml

@@ -3,11 +3,19 @@
 import json
 import os
 import signal
+from contextlib import suppress
+
+import psutil
 
 from tests.harness import free_port, is_alive, wait_for
 from tests.proxy.conftest import Site
 
 SECRET = "the secret of the test's group"
+
+
+def _folder_of(pid):
+    with suppress(psutil.Error):
+        return psutil.Process(pid).environ().get("FAKE_VLLM")
 
 
 class Group:
@@ -63,7 +71,10 @@ class Group:
         (self.rigs[rank].folder / "fault.json").write_text(json.dumps(fault))
 
     def processes(self):
-        return [n["pid"] for nodes in self.meetings() for n in nodes if is_alive(n["pid"])]
+        """In a long run, the id of a dead process can be given to another."""
+        ours = {str(rig.folder) for rig in self.rigs}
+        pids = (node["pid"] for nodes in self.meetings() for node in nodes)
+        return [pid for pid in dict.fromkeys(pids) if is_alive(pid) and _folder_of(pid) in ours]
 
     def problem_of(self, rank, seen_by=0):
         nodes = (self.nodes[seen_by].status().get("group") or {}).get("nodes")

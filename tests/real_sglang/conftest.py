@@ -13,7 +13,6 @@ ON_A_CPU = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "HF_HUB_OFFLINE": "1",
 }
 FLAGS = ("--device=cpu", "--attention-backend=torch_native", "--max-total-tokens=4096")
 FLAGS += ("--sleep-on-idle", "--served-model-name=small", "--api-key=a-key-for-tests")

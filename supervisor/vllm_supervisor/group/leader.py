@@ -91,7 +91,9 @@ class LeaderLink:
             request, signature = self._requests.decode(body)
             if route_of(http) != wire.ROUTE:
                 raise wire.UnreadableError
-        except (wire.NotSignedError, EOFError, OSError, web.RequestPayloadError):
+        except (EOFError, OSError):  # A follower gives up a request as soon as it has more to say.
+            return response(b"cut\n", HTTPStatus.BAD_REQUEST)
+        except (wire.NotSignedError, web.RequestPayloadError):
             return self._reject(http, Rejection.NOT_SIGNED, HTTPStatus.FORBIDDEN)
         except wire.UnreadableError:
             return self._reject(http, Rejection.UNREADABLE, HTTPStatus.UNPROCESSABLE_ENTITY)
