@@ -231,6 +231,12 @@ def test_a_command_that_may_have_a_recipe_is_never_rewritten(tmp_path):
     [
         ([READY, traceback(OOM), SIGQUIT, SHELL], "gpu_oom", OOM, ""),
         ([READY, traceback("KeyError: 1"), SIGQUIT, SHELL], "engine_crash", "KeyError: 1", ""),
+        (
+            [SETTINGS, f"{AT}] Scheduler or DataParallelController 7 terminated with -9"],
+            "engine_crash",
+            "terminated with -9",
+            "killed from outside",
+        ),
         ([READY, SIGQUIT, SHELL], "engine_crash", "SIGQUIT", "137 does not mean"),
         (
             [READY, f"{AT}] Subprocess scheduler_0 (pid=7) crashed with exit code -9.", SIGQUIT],

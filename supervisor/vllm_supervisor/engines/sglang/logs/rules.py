@@ -157,6 +157,7 @@ _PROCESSES = (
             r"^Subprocess \S+ \(pid=\d+\) crashed with exit code -|^Rank \d+ scheduler is dead",
             r"scheduler died during initialization \(exit code: -",
             r"^Child process unexpectedly failed with .{0,20}code",
+            r"^Scheduler or DataParallelController \d+ terminated with -",
         ),
     ),
     Rule(
