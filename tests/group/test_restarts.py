@@ -131,6 +131,8 @@ async def test_commands_on_the_leader_act_on_the_group_and_a_follower_refuses_th
     text = pair.rigs[1].command("status").stdout
     assert "leader: serving" in text
     assert "this node: serving" in text
+    assert "left to the leader" in text
+    assert "one of: headless-" in pair.rigs[1].command("restart", "--port", "1").stderr
 
     pair.site.order("pause")
     pair.nodes[1].until(paused=True)

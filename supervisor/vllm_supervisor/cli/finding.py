@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -100,7 +100,10 @@ class Search:
     def not_found_error(self) -> NotDoneError:
         which = f" for port {self.port}" if self.port else ""
         where = f" with its state in {self.root}" if self.settings.state_dir else ""
-        return NotDoneError(f"no supervisor is running{which}{where}")
+        others = replace(self, port=None).sockets() if self.port else []
+        names = ", ".join(path.parent.name for path in others)
+        hint = f"; --port can be one of: {names}" if names else ""
+        return NotDoneError(f"no supervisor is running{which}{where}{hint}")
 
     def _matching_port(self, sockets: list[Path]) -> list[Path]:
         return [path for path in sockets if self.port in {None, path.parent.name}]

@@ -186,7 +186,8 @@ def _rows(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if (spare := status.get("spare")) and spare["state"] != SpareState.OFF:
         yield "Spare", ": ".join(filter(None, spare.values()))
     yield from failover.rows(status)
-    yield "Probe", status["probe"]["route"] or status["probe"]["problem"] or "none"
+    unprobed = "left to the leader" if (status.get("group") or {}).get("rank") else "none"
+    yield "Probe", status["probe"]["route"] or status["probe"]["problem"] or unprobed
     if status["incident"]:
         yield "Incident", f"`vllm-supervisor incidents {status['incident']}`"
 
