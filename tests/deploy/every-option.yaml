@@ -1,6 +1,7 @@
 # Gives every value of the chart, so that every branch of its templates is rendered.
 nameOverride: other
 image: {repository: example/vllm-supervisor, tag: "1.0", pullPolicy: IfNotPresent}
+engine: vllm
 model: example/model
 args: [--max-model-len, 1048576, '--speculative-config={"method": "ngram"}']
 port: 8100

@@ -140,7 +140,8 @@ def test_faults_reach_a_receiver_and_every_query_runs(rig, stack):
         for name in re.findall(r"(?:\w+:)?vllm_supervisor_[\w:]+", query):
             assert ask(name) or "_group_" in name, name  # Only a group has those; see tests/group.
     # vLLM's own names are checked against the real one, in `make test-real`.
-    assert [q for q in dashboard_queries() if "vllm:" not in q and not ask(q)] == []
+    ours = [query for query in dashboard_queries() if not re.search("vllm:|_group_", query)]
+    assert [query for query in ours if not ask(query)] == []
 
     rig.set_mode("exit", launch=2)
     assert supervisor.exit_code() == 78

@@ -74,7 +74,8 @@ async def test_nobody_is_refused_if_no_other_request_would_complete_either(site,
 @pytest.mark.parametrize(
     ("fault", "flags", "most_restarts"),
     [
-        ({"after": 0.05}, (), RUNGS + 1),
+        # A busy machine can cost one more restart. test_suspects.py has the bound on a fake clock.
+        ({"after": 0.05}, (), RUNGS + 2),
         slow({"after": 1.8}, (), RUNGS + 2),
         slow({"after": 0.5, "how": "exit"}, (), RUNGS + 2),
         slow({"after": 0.5}, SAFEST, 2 + 1),  # The refusal comes at the crash before the last one.
