@@ -19,9 +19,11 @@ def assert_left_alone(supervisor, outcome="asleep"):
     assert supervisor.status().items() >= {"state": "serving", "restarts": 0}.items()
 
 
-def assert_watched_again(rig, supervisor, hang="frozen"):
+def assert_watched_again(rig, supervisor, hang="frozen", engines=1):
     rig.set_mode("ok")
-    supervisor.await_probes(2)
+    # A fatal line is forgotten once every engine has answered and the next round has begun.
+    # One more probe may have been sent before the line was read.
+    supervisor.await_probes(engines + 2)
     rig.set_mode(hang)
     assert supervisor.serving(restarts=1)["last_fault"]["kind"] == "engine_hang"
 
@@ -61,9 +63,10 @@ def test_an_engine_that_scaling_adds_is_probed(rig):
     supervisor = rig.serve(HANG)
     supervisor.serving()
     rig.set_mode("scaling")
+    wait_for(lambda: rig.did("scaling"))
     supervisor.await_probes(1, "asleep")
     set_engines(rig, 3)
-    assert_watched_again(rig, supervisor, hang="frozen_2")
+    assert_watched_again(rig, supervisor, hang="frozen_2", engines=3)
 
 
 @pytest.mark.slow
@@ -76,7 +79,7 @@ def test_an_engine_that_scaling_removes_is_not_taken_for_hung(rig):
     rig.set_mode("queue")
     wait_for(lambda: supervisor.metric("probes_skipped_total") >= 40)
     assert supervisor.status()["restarts"] == 0
-    assert_watched_again(rig, supervisor, hang="frozen_1")
+    assert_watched_again(rig, supervisor, hang="frozen_1", engines=2)
 
 
 @pytest.mark.slow
