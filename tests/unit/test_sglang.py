@@ -15,6 +15,7 @@ from vllm_supervisor.engines.openai.fields import CHAT
 from vllm_supervisor.engines.openai.streams.rules import rules_for
 from vllm_supervisor.engines.registry import recognise
 from vllm_supervisor.engines.saved_logs import engine_of
+from vllm_supervisor.engines.sglang.logs import SGLANG_LOGS
 from vllm_supervisor.engines.sglang.progress import parse_metrics
 from vllm_supervisor.engines.sglang.server import SglangServer
 from vllm_supervisor.logs.reader import LogReader
@@ -50,7 +51,7 @@ def traceback(exception, frame="sglang/srt/managers/scheduler.py", lead="Schedul
 
 def diagnosis(*lines):
     engine = engine_of(text := "\n".join(lines) + "\n")
-    assert engine.name == "SGLang"
+    assert engine.logs is SGLANG_LOGS
     reader = LogReader(engine.logs)
     reader.feed("log", text.encode())
     return reader.diagnose()

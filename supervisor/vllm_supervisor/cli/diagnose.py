@@ -10,7 +10,7 @@ from vllm_supervisor.checkpoint import reader
 from vllm_supervisor.cli.parser import Parser
 from vllm_supervisor.cli.saved_log import read_log
 from vllm_supervisor.core.remedy.choose import first_action
-from vllm_supervisor.engines.saved_logs import ENGINES
+from vllm_supervisor.engines.saved_logs import DEFAULT_ENGINE
 from vllm_supervisor.logs.explain import without_secrets
 from vllm_supervisor.logs.reader import LogReader
 from vllm_supervisor.model.errors import ExitCode, UsageError
@@ -78,7 +78,8 @@ def check(words: list[str]) -> int:
 
     path = reader.locate(options.model, os.environ, options.revision, options.download_dir)
     found = reader.check(path) if path else reader.not_found(options.model)
-    found = replace(found, action=first_action(found, ENGINES[0].command_of(found), Settings()))
+    command = DEFAULT_ENGINE.command_of(found)
+    found = replace(found, action=first_action(found, command, Settings()))
     _show(without_secrets(found, secrets_in(os.environ)), options.json)
     return ExitCode.OK if found.kind is FaultKind.NONE else ExitCode.INCURABLE
 

@@ -15,19 +15,16 @@ _SAMPLE = 2**17
 
 
 class LoggedEngine(NamedTuple):
-    name: str
     logs: LogDialect
     command_of: Callable[[Diagnosis], Command]
     """It returns a command with what the log shows of the real one."""
 
 
-ENGINES = (
-    LoggedEngine("vLLM", VLLM_LOGS, vllm_command.logged_command),
-    LoggedEngine("SGLang", SGLANG_LOGS, sglang_command.logged_command),
-)
+DEFAULT_ENGINE = LoggedEngine(VLLM_LOGS, vllm_command.logged_command)
+_ENGINES = (DEFAULT_ENGINE, LoggedEngine(SGLANG_LOGS, sglang_command.logged_command))
 
 
 def engine_of(text: str) -> LoggedEngine:
     """One engine may import the other's modules, so the most signs win. A tie goes to the first."""
     sample = text if len(text) < 2 * _SAMPLE else text[:_SAMPLE] + text[-_SAMPLE:]
-    return max(ENGINES, key=lambda engine: len(engine.logs.signs.findall(sample)))
+    return max(_ENGINES, key=lambda engine: len(engine.logs.signs.findall(sample)))

@@ -1,8 +1,7 @@
 """Finds the words of a command that start a Python server, and the interpreter behind them."""
 
 import re
-import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -64,16 +63,6 @@ def basename(word: str) -> str:
 
 def is_python(word: str) -> bool:
     return bool(_PYTHON.fullmatch(basename(word)))
-
-
-def without_variables(program: Sequence[str], names: Collection[str]) -> tuple[str, ...]:
-    """A variable that is set by `env NAME=value` in the command would override ours."""
-    overridden = tuple(f"{name}=" for name in names)
-    return tuple(word for word in program if not word.startswith(overridden))
-
-
-def changed_variables(now: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
-    return [f"{name}={shlex.quote(text)}" for name, text in now.items() if before.get(name) != text]
 
 
 def as_python(words: tuple[str, ...], find: Callable[[str], Script | None]) -> PythonCommand | None:

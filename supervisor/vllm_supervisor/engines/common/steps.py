@@ -2,10 +2,8 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
-from zlib import crc32
 
-from vllm_supervisor.core.command import Change, Value
+from vllm_supervisor.core.command import Value
 from vllm_supervisor.model.text import fits_system_call
 
 FRESH_CACHE = "fresh_compile_cache"
@@ -34,17 +32,3 @@ def fresh_caches(
     if base and "FLASHINFER_CUBIN_DIR" not in environ:
         caches["FLASHINFER_CUBIN_DIR"] = f"{base}/.cache/flashinfer/cubins"
     return caches
-
-
-def without_folder(change: Change) -> Change:
-    """A number stands for the folder, so that the other nodes change theirs when we do."""
-    if change.step != FRESH_CACHE:
-        return change
-    return replace(change, value=crc32(str(change.value).encode(errors="replace")))
-
-
-def with_own_folder(change: Change, fresh_cache: str) -> Change | None:
-    """Undo `without_folder` on this node, with a folder beside `fresh_cache`."""
-    if not (isinstance(change.value, int) and 0 <= change.value < 2**32):
-        return None
-    return replace(change, value=f"{fresh_cache.rpartition('/')[0]}/fresh-{change.value:08x}")

@@ -12,9 +12,6 @@ from vllm_supervisor.proxy.api import ClientRequest, RouteKind
 from vllm_supervisor.proxy.core.failover import Model
 from vllm_supervisor.proxy.core.loras import LoraChange
 
-TRUSTED_PROXIES = "FORWARDED_ALLOW_IPS"
-"""uvicorn believes the X-Forwarded-For header only from the addresses in this variable."""
-
 
 @dataclass(frozen=True)
 class OpenAiApi:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from vllm_supervisor.engines.adapter import Environ, ProxySupport
-from vllm_supervisor.engines.openai.api import TRUSTED_PROXIES, OpenAiApi
+from vllm_supervisor.engines.adapter import Environ
+from vllm_supervisor.engines.common.proxy import TRUSTED_PROXIES, UvicornProxySupport
+from vllm_supervisor.engines.openai.api import OpenAiApi
 from vllm_supervisor.engines.sglang import flags
 from vllm_supervisor.engines.sglang.command import HAS_RECIPE, SglangCommand
 from vllm_supervisor.engines.sglang.releases import READY_SINCE
@@ -35,7 +36,7 @@ class SglangApi(OpenAiApi):
         return method != "OPTIONS" and not self._route(path).startswith(_OPEN_ROUTES)
 
 
-class SglangProxySupport(ProxySupport[SglangCommand]):
+class SglangProxySupport(UvicornProxySupport[SglangCommand]):
     has_socket_file = False
 
     def obstacle(self, command: SglangCommand) -> str | None:
@@ -52,17 +53,11 @@ class SglangProxySupport(ProxySupport[SglangCommand]):
         arguments = command.arguments.without(*flags.TLS).with_flag(flags.HOST, host)
         return command.edited(arguments.with_flag(flags.PORT, port), {TRUSTED_PROXIES: host})
 
-    def with_variables(self, command: SglangCommand, variables: Environ) -> SglangCommand:
-        return command.edited(command.arguments, {**variables, **command.variables})
-
     def standby_obstacle(self, command: SglangCommand, is_asleep: bool) -> str | None:
         if is_asleep:
             return "the supervisor cannot put SGLang to sleep; use standby: awake"
         fixed = next(filter(command.arguments.has, (flags.NCCL_PORT, flags.INIT_ADDRESS)), None)
         return fixed and f"both engines would need the port in {fixed}"
-
-    def trusted_proxies(self, command: SglangCommand, environ: Environ) -> str:
-        return command.environ_over(environ).get(TRUSTED_PROXIES, "")
 
     def tls(self, command: SglangCommand) -> TlsOptions | None:
         arguments = command.arguments
@@ -85,13 +80,12 @@ class SglangProxySupport(ProxySupport[SglangCommand]):
         # With only an admin key, the other routes are open.
         key, admin_key = arguments.text(flags.API_KEY), arguments.text(flags.ADMIN_API_KEY)
         name = arguments.text(flags.SERVED_MODEL_NAME) or arguments.model
+        template = arguments.text(flags.CHAT_TEMPLATE)
         server = SglangServer(
             is_complete=settings.resume == "complete",
             has_default_penalty="default_penalty" in facts,
             version=arguments.version,
-            has_named_template=not (arguments.text(flags.CHAT_TEMPLATE) or ".jinja").endswith(
-                ".jinja"
-            ),
+            has_named_template=template is not None and not template.endswith(".jinja"),
         )
         return SglangApi(
             tuple(filter(None, (key, admin_key))) if key else (),

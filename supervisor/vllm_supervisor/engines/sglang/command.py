@@ -2,16 +2,12 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from vllm_supervisor.core.command import Change, Changes, Command
-from vllm_supervisor.engines.common.program import Launcher, changed_variables, without_variables
-from vllm_supervisor.engines.common.steps import (
-    FRESH_CACHE,
-    is_valid,
-    with_own_folder,
-    without_folder,
-)
+from vllm_supervisor.core.command import Change, Changes
+from vllm_supervisor.engines.common.command import EngineCommand, changed_variables
+from vllm_supervisor.engines.common.program import Launcher
+from vllm_supervisor.engines.common.steps import is_valid
 from vllm_supervisor.engines.sglang import flags, libraries, releases, steps
 from vllm_supervisor.engines.sglang.advice import STEPS_TO_TRY, THEN, TRY, advise, in_turn
 from vllm_supervisor.engines.sglang.arguments import Arguments, split
@@ -29,23 +25,7 @@ HAS_RECIPE = (
 
 
 @dataclass(frozen=True)
-class SglangCommand(Command):
-    program: tuple[str, ...]
-    arguments: Arguments
-    variables: Mapping[str, str] = field(default_factory=dict)
-    fresh_cache: str = field(default="fresh", compare=False)
-    """A folder that no compiler has used, for the step fresh_compile_cache."""
-    inherited: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """The operator's own variables."""
-
-    @property
-    def argv(self) -> tuple[str, ...]:
-        return self.program + self.arguments.words
-
-    @property
-    def environ(self) -> Mapping[str, str]:
-        return self.variables
-
+class SglangCommand(EngineCommand[Arguments]):
     @property
     def may_use_recipe(self) -> bool:
         words = self.arguments.words
@@ -77,19 +57,11 @@ class SglangCommand(Command):
     def accepts(self, change: Change) -> bool:
         return change.step in self.steps and is_valid(change.value, STEPS[change.step].value_type)
 
-    def for_peer(self, change: Change) -> Change:
-        return without_folder(change)
-
-    def from_peer(self, change: Change, rules: Sequence[SiteRule]) -> Change | None:
-        if change.step == FRESH_CACHE:
-            return with_own_folder(change, self.fresh_cache)
-        return super().from_peer(change, rules)
-
     def first_rung(self, fault: Diagnosis, rungs: Sequence[Changes]) -> Changes:
         return steps.with_fixed_fraction(self._situation(fault), rungs[0])
 
     def with_change(self, change: Change) -> "SglangCommand":
-        step, in_force = STEPS[change.step], self.environ_over({**self.inherited, **self.variables})
+        step, in_force = STEPS[change.step], self.variables_in_force
         variables = {
             name: text
             for name, text in step.variables(change.value, self.inherited).items()
@@ -100,17 +72,6 @@ class SglangCommand(Command):
     def with_rule(self, rule: SiteRule) -> "SglangCommand":
         flags_of_rule = () if self.may_use_recipe else rule.flags
         return self.edited(self.arguments.with_words(flags_of_rule), rule.env)
-
-    def edited(self, arguments: Arguments, variables: Mapping[str, str]) -> "SglangCommand":
-        program = without_variables(self.program, variables)
-        return replace(
-            self, program=program, arguments=arguments, variables={**self.variables, **variables}
-        )
-
-    def changes_from(self, original: Command) -> tuple[str, ...]:
-        assert isinstance(original, SglangCommand)
-        variables = changed_variables(self.variables, original.variables)
-        return (*variables, *self.arguments.changes_from(original.arguments))
 
     def at_version(self, version: str | None) -> "SglangCommand":
         if version is None:

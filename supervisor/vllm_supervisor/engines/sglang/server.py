@@ -61,6 +61,7 @@ class SglangServer(Server):
 
     version: Version = KNOWN.newest
     has_named_template: bool = False
+    """True if the chat template is one of SGLang's own kind, rather than a Jinja file."""
 
     @property
     def why_never_resumed(self) -> str | None:

@@ -106,9 +106,12 @@ def _fewer_sequences(situation: Situation) -> int | None:
     """The limit also becomes the size of the largest graph, so it must stay below that size."""
     ranks = situation.attention_ranks
     cap = situation.graph_cap if situation.has_graphs else None
-    known = filter(None, (situation.reported("max_running_requests"), cap))
-    share = min(known, default=0) if cap or not situation.has_graphs else 0
-    running = situation.arguments.number(flags.RUNNING_REQUESTS) or share * ranks
+    running: float | None = situation.arguments.number(flags.RUNNING_REQUESTS)
+    if not running:
+        if situation.has_graphs and not cap:
+            return None  # Any limit could make the graphs larger than they are.
+        limits_of_one_rank = filter(None, (situation.reported("max_running_requests"), cap))
+        running = min(limits_of_one_rank, default=0) * ranks
     return int(running // ranks // 2 * ranks)
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from vllm_supervisor.engines.adapter import Environ, ProxySupport
-from vllm_supervisor.engines.openai.api import TRUSTED_PROXIES, OpenAiApi
+from vllm_supervisor.engines.adapter import Environ
+from vllm_supervisor.engines.common.proxy import TRUSTED_PROXIES, UvicornProxySupport
+from vllm_supervisor.engines.openai.api import OpenAiApi
 from vllm_supervisor.engines.openai.fields import count_in
 from vllm_supervisor.engines.vllm import flags, sleep
 from vllm_supervisor.engines.vllm.command import VllmCommand
@@ -46,7 +47,7 @@ class VllmApi(OpenAiApi):
         return method != "OPTIONS" and self._route(path).startswith(("/v1", *more))
 
 
-class VllmProxySupport(ProxySupport[VllmCommand]):
+class VllmProxySupport(UvicornProxySupport[VllmCommand]):
     has_socket_file = True
 
     def obstacle(self, command: VllmCommand) -> str | None:
@@ -69,17 +70,11 @@ class VllmProxySupport(ProxySupport[VllmCommand]):
             variables={**command.variables, TRUSTED_PROXIES: "*"},
         )
 
-    def with_variables(self, command: VllmCommand, variables: Environ) -> VllmCommand:
-        return command.with_variables({**variables, **command.variables})
-
     def standby_obstacle(self, command: VllmCommand, is_asleep: bool) -> str | None:
         return sleep.obstacle(command) if is_asleep else None
 
     def able_to_sleep(self, command: VllmCommand) -> VllmCommand:
         return sleep.able_to_sleep(command)
-
-    def trusted_proxies(self, command: VllmCommand, environ: Environ) -> str:
-        return command.environ_over(environ).get(TRUSTED_PROXIES, "")
 
     def tls(self, command: VllmCommand) -> TlsOptions | None:
         arguments = command.arguments

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from vllm_supervisor.core.command import Change, Changes, Command
-from vllm_supervisor.engines.common.program import Launcher, changed_variables, without_variables
-from vllm_supervisor.engines.common.steps import FRESH_CACHE, with_own_folder, without_folder
+from vllm_supervisor.core.command import Change, Changes
+from vllm_supervisor.engines.common.command import EngineCommand
+from vllm_supervisor.engines.common.program import Launcher
 from vllm_supervisor.engines.vllm import flags, libraries, nodes, releases, steps, switches
 from vllm_supervisor.engines.vllm.advice import advise, left_to_try
 from vllm_supervisor.engines.vllm.arguments import Arguments
@@ -28,24 +28,9 @@ _AWAY_FROM_MARLIN = {
 
 
 @dataclass(frozen=True)
-class VllmCommand(Command):
-    program: tuple[str, ...]
-    arguments: Arguments
-    variables: Mapping[str, str] = field(default_factory=dict)
-    fresh_cache: str = field(default="fresh", compare=False)
-    """A folder that no compiler has used, for the step fresh_compile_cache."""
-    inherited: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """The operator's own variables."""
+class VllmCommand(EngineCommand[Arguments]):
     is_for_cpu: bool = field(default=False, compare=False)
     """True if the installed vLLM is the build for CPUs."""
-
-    @property
-    def argv(self) -> tuple[str, ...]:
-        return self.program + self.arguments.words
-
-    @property
-    def environ(self) -> Mapping[str, str]:
-        return self.variables
 
     @property
     def spans_nodes(self) -> bool:
@@ -69,41 +54,24 @@ class VllmCommand(Command):
     def accepts(self, change: Change) -> bool:
         return change.step in STEPS and STEPS[change.step].accepts(change.value)
 
-    def for_peer(self, change: Change) -> Change:
-        return without_folder(change)
-
-    def from_peer(self, change: Change, rules: Sequence[SiteRule]) -> Change | None:
-        if change.step == FRESH_CACHE:
-            return with_own_folder(change, self.fresh_cache)
-        return super().from_peer(change, rules)
-
     def first_rung(self, fault: Diagnosis, rungs: Sequence[Changes]) -> Changes:
         return steps.first_rung(fault, rungs)
 
     def with_change(self, change: Change) -> "VllmCommand":
         step, value = STEPS[change.step], change.value
-        version = self.arguments.version
-        in_force = self.environ_over({**self.inherited, **self.variables})
+        version, in_force = self.arguments.version, self.variables_in_force
         fixed = step.switches(version, in_force)
         computed = step.variables(value, self.inherited).items()
         wanted = {name: text for name, text in computed if not releases.lacks(version, name)}
         wanted |= switches.variables_of(fixed)
         wanted |= nodes.variables_for_ray(self.arguments, wanted, in_force)
-        return self._edited(
+        return self.edited(
             switches.edited_by(fixed, step.edit(self.arguments, value)),
             {name: text for name, text in wanted.items() if in_force.get(name) != text},
         )
 
     def with_rule(self, rule: SiteRule) -> "VllmCommand":
-        return self._edited(self.arguments.with_words(rule.flags), rule.env)
-
-    def with_variables(self, variables: Mapping[str, str]) -> "VllmCommand":
-        return self._edited(self.arguments, variables)
-
-    def changes_from(self, original: Command) -> tuple[str, ...]:
-        assert isinstance(original, VllmCommand)
-        variables = changed_variables(self.variables, original.variables)
-        return (*variables, *self.arguments.changes_from(original.arguments))
+        return self.edited(self.arguments.with_words(rule.flags), rule.env)
 
     def at_version(self, version: str | None) -> "VllmCommand":
         if version is None:
@@ -127,12 +95,6 @@ class VllmCommand(Command):
 
     def _situation(self, fault: Diagnosis) -> Situation:
         return Situation(self.arguments, fault, self.fresh_cache, self.inherited)
-
-    def _edited(self, arguments: Arguments, variables: Mapping[str, str]) -> "VllmCommand":
-        program = without_variables(self.program, variables)
-        return replace(
-            self, program=program, arguments=arguments, variables={**self.variables, **variables}
-        )
 
 
 PLAIN_COMMAND = VllmCommand(("vllm", "serve"), Arguments(()))

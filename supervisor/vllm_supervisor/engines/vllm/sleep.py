@@ -46,4 +46,4 @@ def able_to_sleep(command: VllmCommand) -> VllmCommand:
     """The build for CPUs refuses the flag, and sleeps without it, though it frees no memory."""
     if not command.is_for_cpu:
         command = replace(command, arguments=command.arguments.with_switch(flags.SLEEP_MODE, True))
-    return command.with_variables({DEV_MODE: "1"})
+    return command.edited(command.arguments, {DEV_MODE: "1"})
