@@ -25,6 +25,6 @@ _ENGINES = (DEFAULT_ENGINE, LoggedEngine(SGLANG_LOGS, sglang_command.logged_comm
 
 
 def engine_of(text: str) -> LoggedEngine:
-    """One engine may import the other's modules, so the most signs win. A tie goes to the first."""
+    """One engine may import the other's modules, so the most signs win. The default wins a tie."""
     sample = text if len(text) < 2 * _SAMPLE else text[:_SAMPLE] + text[-_SAMPLE:]
     return max(_ENGINES, key=lambda engine: len(engine.logs.signs.findall(sample)))

@@ -1,1 +1,1 @@
-"""What the adapters share about Python servers: programs, config files, steps and libraries."""
+"""What the adapters share about Python servers, such as commands, config files and steps."""

@@ -1,4 +1,4 @@
-"""What the commands of all engines have in common, if we can read and rewrite their flags."""
+"""Defines the base of the commands whose flags we can read and rewrite."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -41,6 +41,7 @@ class EngineCommand(Command, Generic[A]):
 
     @property
     def variables_in_force(self) -> dict[str, str]:
+        """`env NAME=value` in the command beats our variables, which beat the inherited ones."""
         return self.environ_over({**self.inherited, **self.variables})
 
     def for_peer(self, change: Change) -> Change:
@@ -50,6 +51,7 @@ class EngineCommand(Command, Generic[A]):
         return replace(change, value=crc32(str(change.value).encode(errors="replace")))
 
     def from_peer(self, change: Change, rules: Sequence[SiteRule]) -> Change | None:
+        """The number from `for_peer` becomes a folder beside this node's own `fresh_cache`."""
         if change.step != FRESH_CACHE:
             return super().from_peer(change, rules)
         if not (isinstance(change.value, int) and 0 <= change.value < 2**32):

@@ -1,7 +1,11 @@
 """What the proxy needs from every engine that serves HTTP with uvicorn."""
 
+from typing import Any, TypeVar
+
 from vllm_supervisor.engines.adapter import Environ, ProxySupport
-from vllm_supervisor.engines.common.command import E
+from vllm_supervisor.engines.common.command import EngineCommand
+
+E = TypeVar("E", bound=EngineCommand[Any])
 
 TRUSTED_PROXIES = "FORWARDED_ALLOW_IPS"
 """uvicorn believes the X-Forwarded-For header only from the addresses in this variable."""
