@@ -44,7 +44,9 @@ class Crowd:
 
         async def client(index):
             while not trouble.done():
-                await assert_answered(self._site, body_of(next(self._numbers)))
+                number = next(self._numbers)
+                # With equal lengths, a fault could find all clients between two answers.
+                await assert_answered(self._site, body_of(number, max_tokens=25 + number * 7 % 31))
                 self.answered[index] += 1
 
         await asyncio.gather(trouble, *map(client, range(len(self.answered))))

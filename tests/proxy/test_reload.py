@@ -45,7 +45,10 @@ async def test_no_request_is_lost_in_a_reload_or_in_its_rollback(site, flags):
 
     async def operate():
         await crowd.until_all_are_answered()
+        outlasting_the_drain = await at_the_gate(site, 0, 2)
         assert (await reload(site, "--max-num-seqs=7")).returncode == 0
+        site.open_gate()
+        await outlasting_the_drain
         await crowd.until_all_are_answered()
         failed = await reload(site, "--cannot-load")
         assert failed.returncode == 1
