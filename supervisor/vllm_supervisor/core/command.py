@@ -139,6 +139,10 @@ class Command(ABC):
         assignments = (word.partition("=") for word in self.program)
         return {**environ, **{name: value for name, equals, value in assignments if equals}}
 
+    def secrets_in_variables(self, environ: Mapping[str, str]) -> list[str]:
+        """A value that `env NAME=value` overrides is still a secret, so both values count."""
+        return secrets_in(environ) + secrets_in(self.environ_over({}))
+
     def traits_of(self, change: Change) -> StepTraits:
         return _SITE_RULE_TRAITS if change.step == SITE_RULE else self.steps[change.step]
 

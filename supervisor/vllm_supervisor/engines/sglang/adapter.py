@@ -22,7 +22,7 @@ from vllm_supervisor.engines.sglang.releases import KNOWN
 from vllm_supervisor.engines.sglang.steps import CACHES, STEPS
 from vllm_supervisor.model.group import Membership
 from vllm_supervisor.model.target import Address, Target, WireProtocol
-from vllm_supervisor.model.text import redact, secrets_in
+from vllm_supervisor.model.text import redact
 from vllm_supervisor.process.activity import Footprint
 from vllm_supervisor.util.client import Client
 
@@ -77,7 +77,7 @@ class SglangAdapter(Adapter[SglangCommand]):
         )
 
     def secrets(self, command: SglangCommand, environ: Environ) -> frozenset[str]:
-        in_variables = secrets_in(environ) + secrets_in(command.environ_over({}))
+        in_variables = command.secrets_in_variables(environ)
         return frozenset(command.arguments.every_value(*_HIDDEN_FLAGS) + in_variables)
 
     def secrets_in_flags(self, words: Sequence[str]) -> Collection[str]:

@@ -6,7 +6,6 @@ from vllm_supervisor.core.command import Command
 from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.engines.vllm.arguments import Arguments
 from vllm_supervisor.model.target import Address, Target, WireProtocol
-from vllm_supervisor.model.text import secrets_in
 
 
 def target_of(
@@ -32,7 +31,7 @@ def target_of(
 def secrets_of(
     command: Command, arguments: Arguments, environ: Mapping[str, str]
 ) -> frozenset[str]:
-    in_variables = secrets_in(environ) + secrets_in(command.environ_over({}))
+    in_variables = command.secrets_in_variables(environ)
     return frozenset(secrets_among(arguments) + in_variables)
 
 
