@@ -14,6 +14,7 @@ from vllm_supervisor.engines.vllm import flags
 from vllm_supervisor.model.faults import FaultKind
 from vllm_supervisor.model.names import Phase
 from vllm_supervisor.model.records import plain_diagnosis
+from vllm_supervisor.model.target import Address, Target, WireProtocol
 
 SOURCE = Path(vllm_supervisor.__file__).parent
 VLLM_FLAGS = {each.name for each in vars(flags).values() if isinstance(each, flags.Flag)}
@@ -79,3 +80,13 @@ def test_outside_its_adapter_and_the_lists_no_source_file_names_sglang():
     naming = {str(f.relative_to(SOURCE)) for f in files if "sglang" in f.read_text().lower()}
     outside = {name for name in naming if not name.startswith("engines/sglang/")}
     assert outside == {"engines/registry.py", "engines/saved_logs.py"}
+
+
+@pytest.mark.parametrize(("engine", "trusted"), [("vllm", "*"), ("sglang", "127.0.0.1")])
+def test_the_engine_trusts_the_proxy_whatever_its_command_sets(engine, trusted):
+    adapter, command = recognise(["env", "FORWARDED_ALLOW_IPS=10.0.0.9", engine, "serve", "m"], {})
+    target = Target(WireProtocol.HTTP, Address("127.0.0.1", 1), uds="engine.sock")
+    placed = adapter.proxy.at_target(command, target)
+    assert adapter.proxy.trusted_proxies(command, {}) == "10.0.0.9"
+    assert placed.variables == {"FORWARDED_ALLOW_IPS": trusted}
+    assert placed.program == ("env", engine, "serve")

@@ -1,6 +1,6 @@
 """Describes vLLM's HTTP API to the proxy, and moves vLLM behind the proxy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_supervisor.engines.adapter import Environ
 from vllm_supervisor.engines.common.proxy import TRUSTED_PROXIES, UvicornProxySupport
@@ -60,15 +60,10 @@ class VllmProxySupport(UvicornProxySupport[VllmCommand]):
         arguments = command.arguments
         for flag in _TLS_FLAGS:
             arguments = arguments.without(flag)
-        return replace(
-            command,
-            # As it stops, vLLM logs the command line of whatever has its port, API key included.
-            arguments=arguments.with_values(flags.UDS, str(target.uds)).with_values(
-                flags.PORT, "0"
-            ),
-            # A Unix socket has no address to list, and only the proxy can open this one.
-            variables={**command.variables, TRUSTED_PROXIES: "*"},
-        )
+        # As it stops, vLLM logs the command line of whatever has its port, API key included.
+        arguments = arguments.with_values(flags.UDS, str(target.uds)).with_values(flags.PORT, "0")
+        # A Unix socket has no address to list, and only the proxy can open this one.
+        return command.edited(arguments, {TRUSTED_PROXIES: "*"})
 
     def standby_obstacle(self, command: VllmCommand, is_asleep: bool) -> str | None:
         return sleep.obstacle(command) if is_asleep else None
