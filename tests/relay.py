@@ -44,7 +44,7 @@ class Relay:
         """Each engine but the last dies after it has sent so many bytes. Return the client's."""
         try:
             for cut in [*cuts, None]:
-                if self._ask_engine(cut) or self.stream.is_whole:
+                if self.ask_engine(cut) or self.stream.is_whole:
                     return self.out + self.stream.ending()
                 if self.stream.has_shown and (why := self.stream.why_not_resumable):
                     raise cannot_continue(why)
@@ -52,7 +52,7 @@ class Relay:
             return self.out + self.stream.error_events(refusal)
         raise AssertionError("the last engine's stream did not end it")
 
-    def _ask_engine(self, cut):
+    def ask_engine(self, cut):
         while True:
             try:
                 is_done = self._relay(self.subrequests(), cut)

@@ -116,6 +116,7 @@ class Site:
     def kill_the_held_worker(self):
         wait_for((self.folder / "held").exists, 200)
         (self.folder / "held").unlink()
+        self.clients.openai.models.list()  # The API server first passes on the tokens that it has.
         next(p for p in self.server.descendants() if p.name().startswith("VLLM::Worker")).kill()
 
 

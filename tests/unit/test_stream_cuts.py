@@ -1,5 +1,6 @@
 """A stream that is cut anywhere reaches its client as if it had not been, or ends in an error."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from tests.marks import slow
 from tests.relay import COMPLETE, STRICT, Relay, protocols
 from tests.streams import Answer, Received, read_choice
 from vllm_supervisor.engines.openai.fields import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from vllm_supervisor.proxy.core.streams import ReplyReader, SeamError
 
 ROUTES = [CHAT, MESSAGES, RESPONSES]
 OLD = replace(COMPLETE, version=(0, 20, 0))
@@ -137,6 +139,33 @@ def test_many_cuts_never_give_half_a_call_or_half_of_a_json_answer(
     assert without_count(replace(got, reasoning="")) == without_count(
         replace(unbroken, reasoning="")
     )
+
+
+@pytest.mark.parametrize("output", ['{"é":[1,2,3,4,5,6,7,8,9]}', CALLS], ids=["JSON", "calls"])
+@pytest.mark.parametrize("more", [{}, {"logprobs": True}, {"stop": ["zz"]}], ids=str)
+def test_a_cut_in_held_output_leaves_the_reasoning_whole_however_tokens_are_merged(output, more):
+    """A busy engine puts several tokens in a chunk, such as the end of the reasoning and more."""
+    body = body_of(CHAT, f"<think>Hm, a list.</think>{output}", **more)
+    body |= {} if output is CALLS else STRUCTURED[CHAT]
+    unbroken = without_count(answer(CHAT, body, COMPLETE))
+    for first, later in itertools.product(range(1, 7), repeat=2):
+        relay = Relay(CHAT, body, COMPLETE, stride=first)
+        before_the_finish = places(CHAT, body, COMPLETE, stride=first)[-4]
+        assert not relay.ask_engine(before_the_finish)
+        assert Received.parse(relay.out).text == ""
+        relay.engine = {"stride": later}
+        got = Answer.parse(CHAT, relay.run(0))  # The second engine dies before its first token.
+        assert without_count(got) == unbroken, (first, later)
+
+
+def test_reasoning_that_an_earlier_engine_had_ended_never_turns_into_the_answer():
+    body = body_of(CHAT, JSON) | STRUCTURED[CHAT]
+    relay = Relay(CHAT, body, COMPLETE)
+    assert not relay.ask_engine(places(CHAT, body, COMPLETE)[-4])
+    (subrequest,) = relay.subrequests()
+    choice = {"index": 0, "delta": {"content": " Or no."}, "token_ids": generation.split(" Or no.")}
+    with pytest.raises(SeamError):
+        ReplyReader(subrequest.codec).feed(generation.sse({"choices": [choice]}))
 
 
 @pytest.mark.parametrize("route", [*ROUTES, COMPLETIONS])

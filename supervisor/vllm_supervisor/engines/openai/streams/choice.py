@@ -48,6 +48,8 @@ class Choice:
         self._shown_chunks = 0
         self._shown_ids = range(0)
         """The places of the ids in the last chunk that showed something."""
+        self._closing_ids: list[int] = []
+        """The ids with which an engine went on from the client's reasoning to held output."""
         self._shows_tokens = False
         self._last_text = ""
         self._first_offset = self._next_offset = 0
@@ -70,7 +72,7 @@ class Choice:
             is_first, self._has_role = not self._has_role, True
             return event(chunk) if is_first else b""
         if seam := self._seam:
-            seam.cross(choice)
+            seam.cross(choice, ids or ())
             self._seam = seam if seam.is_open else None
         before = len(self.ids)
         self.ids.extend(ids or ())
@@ -87,8 +89,9 @@ class Choice:
         is_only_ours = delta == {} and hides_ids and not (shows_tokens or finish)
         out = b"" if is_only_ours else event(chunk)
         rules, kind = self._options.rules, Kind.CALL if has_call else Kind.TEXT
-        if (has_call or text) and rules.holds_back(kind, self.shown):
-            self._is_holding = self.shown.is_reasoning_over = True
+        if (has_call or text) and not self._is_holding and rules.holds_back(kind, self.shown):
+            # If this chunk has the end of the reasoning too, the client has not got it.
+            self._is_holding, self.shown.is_reasoning_over = True, not reasoning
         # A token without text may be half a character, or the beginning of a tool call.
         lacks_text = shows_tokens and not (has_content or rules.obstacle or self.shown.obstacle)
         if not finish and (self._is_holding or lacks_text):
@@ -160,6 +163,8 @@ class Choice:
                 continue
             if options.has_tools and await self._hides_text(self.ids[last.start : count], engine):
                 continue
+            if kind is Kind.REASONING and shown.is_reasoning_over:
+                self._closing_ids = self._closing_ids or await self._ids_to_mark(count, engine)
             owed = text[len(sent) :]
             seam = Seam(
                 kind,
@@ -167,10 +172,19 @@ class Choice:
                 shown.text + owed if kind is Kind.TEXT else owed,
                 fail=lambda why: try_another_way(shown, why),
                 owed=len(owed),
+                closing_ids=self._closing_ids,
             )
             self._shown_ids = range(count - 1, count)
             return Prefix(self.ids[:count], seam)
         return None
+
+    async def _ids_to_mark(self, start: int, engine: Engine) -> list[int]:
+        """Return the ids after the end of the reasoning, up to the first that is no white space."""
+        ids = self.ids[start : start + _MOST_TOKENS_BACK].tolist()
+        for count in range(1, len(ids) + 1):
+            if (await engine.detokenize(ids[:count])).strip():
+                return ids[:count]
+        return []
 
     async def _hides_text(self, ids: Sequence[int], engine: Engine) -> bool:
         """A seam after the mark that opens a tool call would turn the call into text."""
@@ -195,6 +209,7 @@ class Choice:
 
     def _note_shown_tokens(self, ids: range, shows_tokens: bool, logprobs: Fields | None) -> None:
         self._shown_chunks, self._shown_ids, self._shows_tokens = self.chunks, ids, shows_tokens
+        self._closing_ids = []
         if logprobs and (offsets := logprobs.get("text_offset")) and offsets[-1] >= 0:
             self._next_offset = offsets[-1] + len(logprobs["tokens"][-1])
 

@@ -5,7 +5,7 @@ A new engine sees those ids as its prompt. So it never sends that text, and miss
 that begins in it. Its reasoning parser also starts afresh, and may take reasoning for the answer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -47,12 +47,13 @@ class Seam:
         owed: int = 0,
         repeated: str = "",
         on_other_word: Callable[[], NoReturn] | None = None,
+        closing_ids: Sequence[int] = (),
     ) -> None:
         """`before` is the end of the answer so far, whose last `owed` characters the client lacks.
 
         `repeated` is text that the client has and the engine was not given. With `on_other_word`,
         the engine must write it again. `fail` is None if the engine begins a new answer, which
-        may begin with any kind of output.
+        may begin with any kind of output. `closing_ids` are known to end the reasoning here.
         """
         self.stopped_at: str | None = None
         self.is_open = True
@@ -61,15 +62,19 @@ class Seam:
         self._stops = stops
         self._repeated = repeated
         self._on_other_word = on_other_word
+        self._closing_ids = list(closing_ids)
         self._text = before[max(0, len(before) - max(stops.reach, owed)) :]
         self._seam = len(self._text)
         self._sent = max(0, self._seam - owed)
         self._is_checked = self._has_hidden_token = False
 
-    def cross(self, choice: Fields) -> None:
-        """Edit a choice of a chat or completion chunk."""
+    def cross(self, choice: Fields, ids: Sequence[int] = ()) -> None:
+        """Edit a choice of a chat or completion chunk, which has these token ids."""
         reasoning, text = texts_of(choice)
         has_call = bool((choice.get("delta") or {}).get("tool_calls"))
+        # A busy engine sends the mark that ends the reasoning in one chunk with the next text.
+        closing = self._closing_ids
+        self._is_checked |= bool(closing) and closing == list(ids[: len(closing)])
         if reasoning or text:
             self._check(Kind.REASONING if reasoning else Kind.TEXT, text)
         self._has_hidden_token = True
