@@ -158,14 +158,57 @@ def test_a_cut_in_held_output_leaves_the_reasoning_whole_however_tokens_are_merg
         assert without_count(got) == unbroken, (first, later)
 
 
-def test_reasoning_that_an_earlier_engine_had_ended_never_turns_into_the_answer():
-    body = body_of(CHAT, JSON) | STRUCTURED[CHAT]
-    relay = Relay(CHAT, body, COMPLETE)
-    assert not relay.ask_engine(places(CHAT, body, COMPLETE)[-4])
-    (subrequest,) = relay.subrequests()
-    choice = {"index": 0, "delta": {"content": " Or no."}, "token_ids": generation.split(" Or no.")}
+def after_held_json(first, second):
+    """Give the chunks of two engines to a stream. Each is its tokens and its delta."""
+    relay = Relay(CHAT, body_of(CHAT, JSON) | STRUCTURED[CHAT], COMPLETE)
+    opening = {"prompt_token_ids": [0], "choices": [{"delta": {"role": "assistant"}}]}
+    out = b""
+    for head, chunks in (
+        ([opening], [(["<think>", "Hm"], {"reasoning": "Hm"}), *first]),
+        ([], second),
+    ):
+        relay.stream.rewind()
+        (subrequest,) = relay.subrequests()
+        for tokens, delta in chunks:
+            ids = [token for text in tokens for token in generation.split(text)]
+            head.append({"choices": [{"delta": delta, "token_ids": ids}]})
+        out += ReplyReader(subrequest.codec).feed(b"".join(map(generation.sse, head)))
+    return Received.parse(out + relay.stream.release()).text
+
+
+ONE_BY_ONE = [(["\n"], {}), (["</think>"], {}), (["{"], {"content": "{"})]
+MERGED = [(["\n", "</think>", "{"], {"reasoning": "\n", "content": "{"})]
+
+
+@pytest.mark.parametrize("first", [ONE_BY_ONE, MERGED], ids=["one by one", "merged"])
+@pytest.mark.parametrize(
+    "second",
+    [
+        [(["\n", "</think>", "[é"], {"content": "[é"})],
+        [(["</think>", "[é"], {"content": "[é"})],
+        [(["\n"], {}), (["</think>", "[é"], {"content": "[é"})],
+    ],
+    ids=["with white space", "without it", "after it"],
+)
+def test_the_answer_may_come_in_one_chunk_with_the_mark_that_an_earlier_engine_wrote(first, second):
+    assert after_held_json(first, second) == "[é"
+
+
+@pytest.mark.parametrize(
+    ("mark", "tokens", "text"),
+    [
+        (["</think>"], [" Or no."], " Or no."),
+        (["</think>"], ["No.", "</think>", "{"], "No.{"),
+        (["</think>"], ["</think>", "{"], "</think>{"),
+        (["</", "end>"], ["</", "b> is wrong"], "</b> is wrong"),
+    ],
+    ids=["more reasoning", "reasoning and the mark", "the mark as text", "a part of the mark"],
+)
+def test_a_parser_that_is_lost_is_noticed_where_an_earlier_engine_wrote_the_mark(
+    mark, tokens, text
+):
     with pytest.raises(SeamError):
-        ReplyReader(subrequest.codec).feed(generation.sse({"choices": [choice]}))
+        after_held_json([(mark, {}), (["{"], {"content": "{"})], [(tokens, {"content": text})])
 
 
 @pytest.mark.parametrize("route", [*ROUTES, COMPLETIONS])

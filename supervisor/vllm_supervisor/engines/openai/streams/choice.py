@@ -12,7 +12,7 @@ from typing import NamedTuple
 from vllm_supervisor.engines.openai.fields import Fields
 from vllm_supervisor.engines.openai.streams.prefix import Engine, Prefix, prefix_of, try_another_way
 from vllm_supervisor.engines.openai.streams.rules import Rules, needs_complete
-from vllm_supervisor.engines.openai.streams.seam import Seam, Stops, texts_of
+from vllm_supervisor.engines.openai.streams.seam import ClosingMark, Seam, Stops, texts_of
 from vllm_supervisor.engines.openai.streams.shown import Kind, Shown
 from vllm_supervisor.proxy.core.errors import cannot_continue
 from vllm_supervisor.proxy.core.sse import event
@@ -48,8 +48,7 @@ class Choice:
         self._shown_chunks = 0
         self._shown_ids = range(0)
         """The places of the ids in the last chunk that showed something."""
-        self._closing_ids: list[int] = []
-        """The ids with which an engine went on from the client's reasoning to held output."""
+        self._mark: ClosingMark | None = None
         self._shows_tokens = False
         self._last_text = ""
         self._first_offset = self._next_offset = 0
@@ -91,7 +90,7 @@ class Choice:
         rules, kind = self._options.rules, Kind.CALL if has_call else Kind.TEXT
         if (has_call or text) and not self._is_holding and rules.holds_back(kind, self.shown):
             # If this chunk has the end of the reasoning too, the client has not got it.
-            self._is_holding, self.shown.is_reasoning_over = True, not reasoning
+            self._is_holding, self.shown.is_reasoning_over = True, not reasoning.strip()
         # A token without text may be half a character, or the beginning of a tool call.
         lacks_text = shows_tokens and not (has_content or rules.obstacle or self.shown.obstacle)
         if not finish and (self._is_holding or lacks_text):
@@ -164,7 +163,8 @@ class Choice:
             if options.has_tools and await self._hides_text(self.ids[last.start : count], engine):
                 continue
             if kind is Kind.REASONING and shown.is_reasoning_over:
-                self._closing_ids = self._closing_ids or await self._ids_to_mark(count, engine)
+                # An engine that died before it wrote the mark again has left no ids to find it in.
+                self._mark = await self._mark_after(count, engine) or self._mark
             owed = text[len(sent) :]
             seam = Seam(
                 kind,
@@ -172,19 +172,19 @@ class Choice:
                 shown.text + owed if kind is Kind.TEXT else owed,
                 fail=lambda why: try_another_way(shown, why),
                 owed=len(owed),
-                closing_ids=self._closing_ids,
+                mark=self._mark,
             )
             self._shown_ids = range(count - 1, count)
             return Prefix(self.ids[:count], seam)
         return None
 
-    async def _ids_to_mark(self, start: int, engine: Engine) -> list[int]:
-        """Return the ids after the end of the reasoning, up to the first that is no white space."""
-        ids = self.ids[start : start + _MOST_TOKENS_BACK].tolist()
-        for count in range(1, len(ids) + 1):
-            if (await engine.detokenize(ids[:count])).strip():
-                return ids[:count]
-        return []
+    async def _mark_after(self, count: int, engine: Engine) -> ClosingMark | None:
+        """The reasoning ended after so many ids, so the next that is no white space is its mark."""
+        ids = self.ids[count : count + _MOST_TOKENS_BACK]
+        for place, token in enumerate(ids):
+            if text := (await engine.detokenize([token])).strip():
+                return ClosingMark(token, text, spaces=ids[:place])
+        return None
 
     async def _hides_text(self, ids: Sequence[int], engine: Engine) -> bool:
         """A seam after the mark that opens a tool call would turn the call into text."""
@@ -209,7 +209,6 @@ class Choice:
 
     def _note_shown_tokens(self, ids: range, shows_tokens: bool, logprobs: Fields | None) -> None:
         self._shown_chunks, self._shown_ids, self._shows_tokens = self.chunks, ids, shows_tokens
-        self._closing_ids = []
         if logprobs and (offsets := logprobs.get("text_offset")) and offsets[-1] >= 0:
             self._next_offset = offsets[-1] + len(logprobs["tokens"][-1])
 

@@ -34,6 +34,21 @@ class Stops:
         return self.reach if self.delay_text and not self.are_shown else 0
 
 
+@dataclass(frozen=True)
+class ClosingMark:
+    """The first token of the mark with which an earlier engine ended the reasoning."""
+
+    token: int
+    text: str
+    spaces: Sequence[int]
+    """The tokens of white space that came before it."""
+
+    def is_hidden_in(self, ids: Sequence[int], text: str) -> bool:
+        """True if a chunk begins with this mark, and its parser has taken it out of the text."""
+        first = next((token for token in ids if token not in self.spaces), None)
+        return first == self.token and not text.lstrip().startswith(self.text)
+
+
 class Seam:
     """Checks the first text of a continuation, and holds it until no stop string spans the seam."""
 
@@ -47,13 +62,13 @@ class Seam:
         owed: int = 0,
         repeated: str = "",
         on_other_word: Callable[[], NoReturn] | None = None,
-        closing_ids: Sequence[int] = (),
+        mark: ClosingMark | None = None,
     ) -> None:
         """`before` is the end of the answer so far, whose last `owed` characters the client lacks.
 
         `repeated` is text that the client has and the engine was not given. With `on_other_word`,
         the engine must write it again. `fail` is None if the engine begins a new answer, which
-        may begin with any kind of output. `closing_ids` are known to end the reasoning here.
+        may begin with any kind of output.
         """
         self.stopped_at: str | None = None
         self.is_open = True
@@ -62,7 +77,7 @@ class Seam:
         self._stops = stops
         self._repeated = repeated
         self._on_other_word = on_other_word
-        self._closing_ids = list(closing_ids)
+        self._mark = mark
         self._text = before[max(0, len(before) - max(stops.reach, owed)) :]
         self._seam = len(self._text)
         self._sent = max(0, self._seam - owed)
@@ -73,8 +88,8 @@ class Seam:
         reasoning, text = texts_of(choice)
         has_call = bool((choice.get("delta") or {}).get("tool_calls"))
         # A busy engine sends the mark that ends the reasoning in one chunk with the next text.
-        closing = self._closing_ids
-        self._is_checked |= bool(closing) and closing == list(ids[: len(closing)])
+        if text and self._mark and self._mark.is_hidden_in(ids, text):
+            self._is_checked = True
         if reasoning or text:
             self._check(Kind.REASONING if reasoning else Kind.TEXT, text)
         self._has_hidden_token = True
