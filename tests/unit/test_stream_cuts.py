@@ -158,21 +158,23 @@ def test_a_cut_in_held_output_leaves_the_reasoning_whole_however_tokens_are_merg
         assert without_count(got) == unbroken, (first, later)
 
 
+def chunk_of(tokens, delta):
+    ids = [token for text in tokens for token in generation.split(text)]
+    return generation.sse({"choices": [{"delta": delta, "token_ids": ids}]})
+
+
 def after_held_json(first, second):
-    """Give the chunks of two engines to a stream. Each is its tokens and its delta."""
+    """Return the client's text after the chunks of two engines. A chunk is tokens and a delta."""
     relay = Relay(CHAT, body_of(CHAT, JSON) | STRUCTURED[CHAT], COMPLETE)
-    opening = {"prompt_token_ids": [0], "choices": [{"delta": {"role": "assistant"}}]}
-    out = b""
-    for head, chunks in (
-        ([opening], [(["<think>", "Hm"], {"reasoning": "Hm"}), *first]),
-        ([], second),
-    ):
-        relay.stream.rewind()
+
+    def reply(opening, chunks):
         (subrequest,) = relay.subrequests()
-        for tokens, delta in chunks:
-            ids = [token for text in tokens for token in generation.split(text)]
-            head.append({"choices": [{"delta": delta, "token_ids": ids}]})
-        out += ReplyReader(subrequest.codec).feed(b"".join(map(generation.sse, head)))
+        return ReplyReader(subrequest.codec).feed(opening + b"".join(chunk_of(*c) for c in chunks))
+
+    role = generation.sse({"prompt_token_ids": [0], "choices": [{"delta": {"role": "assistant"}}]})
+    out = reply(role, [(["<think>", "Hm"], {"reasoning": "Hm"}), *first])
+    relay.stream.rewind()
+    out += reply(b"", second)
     return Received.parse(out + relay.stream.release()).text
 
 

@@ -19,7 +19,7 @@ from vllm_supervisor.proxy.core.sse import event
 
 _COMPARED_TEXT = 32
 _TOKENS_PER_CHARACTER = 4
-_MOST_TOKENS_BACK = 8
+_MOST_TOKENS_TRIED = 8
 
 
 class Options(NamedTuple):
@@ -49,6 +49,7 @@ class Choice:
         self._shown_ids = range(0)
         """The places of the ids in the last chunk that showed something."""
         self._mark: ClosingMark | None = None
+        """It is kept, because the next engine may die before it writes the mark again."""
         self._shows_tokens = False
         self._last_text = ""
         self._first_offset = self._next_offset = 0
@@ -89,7 +90,7 @@ class Choice:
         out = b"" if is_only_ours else event(chunk)
         rules, kind = self._options.rules, Kind.CALL if has_call else Kind.TEXT
         if (has_call or text) and not self._is_holding and rules.holds_back(kind, self.shown):
-            # If this chunk has the end of the reasoning too, the client has not got it.
+            # If this chunk has the end of the reasoning too, the client does not have it yet.
             self._is_holding, self.shown.is_reasoning_over = True, not reasoning.strip()
         # A token without text may be half a character, or the beginning of a tool call.
         lacks_text = shows_tokens and not (has_content or rules.obstacle or self.shown.obstacle)
@@ -151,7 +152,7 @@ class Choice:
         kind = Kind.REASONING if shown.last_kind is Kind.REASONING else Kind.TEXT
         length = (_COMPARED_TEXT + stops.reach) * _TOKENS_PER_CHARACTER
         last = self._shown_ids
-        for place in reversed(last[-1:] if self._shows_tokens else last[-_MOST_TOKENS_BACK:]):
+        for place in reversed(last[-1:] if self._shows_tokens else last[-_MOST_TOKENS_TRIED:]):
             count = place + 1
             text = await engine.detokenize([*prompt[-8:], *self.ids[:count]][-length:])
             sent = text[: max(0, len(text) - stops.kept_back)]
@@ -163,7 +164,6 @@ class Choice:
             if options.has_tools and await self._hides_text(self.ids[last.start : count], engine):
                 continue
             if kind is Kind.REASONING and shown.is_reasoning_over:
-                # An engine that died before it wrote the mark again has left no ids to find it in.
                 self._mark = await self._mark_after(count, engine) or self._mark
             owed = text[len(sent) :]
             seam = Seam(
@@ -179,8 +179,8 @@ class Choice:
         return None
 
     async def _mark_after(self, count: int, engine: Engine) -> ClosingMark | None:
-        """The reasoning ended after so many ids, so the next that is no white space is its mark."""
-        ids = self.ids[count : count + _MOST_TOKENS_BACK]
+        """The reasoning has `count` ids. Its mark is the next token that is not white space."""
+        ids = self.ids[count : count + _MOST_TOKENS_TRIED]
         for place, token in enumerate(ids):
             if text := (await engine.detokenize([token])).strip():
                 return ClosingMark(token, text, spaces=ids[:place])

@@ -87,11 +87,8 @@ class Seam:
         """Edit a choice of a chat or completion chunk, which has these token ids."""
         reasoning, text = texts_of(choice)
         has_call = bool((choice.get("delta") or {}).get("tool_calls"))
-        # A busy engine sends the mark that ends the reasoning in one chunk with the next text.
-        if text and self._mark and self._mark.is_hidden_in(ids, text):
-            self._is_checked = True
         if reasoning or text:
-            self._check(Kind.REASONING if reasoning else Kind.TEXT, text)
+            self._check(Kind.REASONING if reasoning else Kind.TEXT, text, ids)
         self._has_hidden_token = True
         own, other = (reasoning, text) if self.kind is Kind.REASONING else (text, reasoning)
         is_last = bool(other or has_call or choice.get("finish_reason"))
@@ -106,11 +103,13 @@ class Seam:
         self.is_open = kind is self.kind
         return self._pass_on(text, False, None) if self.is_open else text
 
-    def _check(self, kind: Kind, text: str) -> None:
+    def _check(self, kind: Kind, text: str, ids: Sequence[int] = ()) -> None:
         # The mark that ends the reasoning is a token without text. But so is half a character,
         # and so is what vLLM keeps back for a stop string.
         was_a_mark = self._has_hidden_token and text.isascii() and not self._stops.kept_back
-        has_ended = kind is Kind.TEXT and was_a_mark
+        # A busy engine sends the mark in one chunk with the next text.
+        has_the_mark = self._mark and self._mark.is_hidden_in(ids, text)
+        has_ended = kind is Kind.TEXT and (was_a_mark or has_the_mark)
         if self.fail and not (self._is_checked or kind is self.kind or has_ended):
             self.fail("the reasoning parser lost its place")
         self._is_checked = True
